@@ -1,0 +1,28 @@
+"""The names of L³Seg's parameters in its PyTorch twin. Up-blocks have MONAI's names."""
+
+from conversion.families.bert import BERT, DISTILBERT
+from conversion.families.swin import SWIN
+from conversion.name_table import TRANSPOSED_CONV_AXES, NameTable, Rule
+from l3seg_jax import L3SegConfig
+
+UP_BLOCK = NameTable(
+    [
+        Rule("upsample", "transp_conv.conv", TRANSPOSED_CONV_AXES),
+        Rule("conv_#", "conv_block.conv#.conv"),
+        Rule("norm_#", "conv_block.norm#"),
+    ]
+)
+_FUSION = NameTable([Rule(name, name) for name in ("query", "key", "value", "gate", "alpha", "norm")])
+
+
+def l3seg_names(config: L3SegConfig) -> NameTable:
+    text = BERT if config.text.token_types else DISTILBERT
+    return NameTable(
+        [
+            *SWIN.names.under("vision", "vision"),
+            *text.names.under("text", "text"),
+            *_FUSION.under("decoder/fusion_#", "fusions.#"),
+            *UP_BLOCK.under("decoder/up_#", "up_blocks.#"),
+            Rule("decoder/head", "head"),
+        ]
+    )

@@ -1,0 +1,176 @@
+"""A reader for what `torch.save` writes, in its zip and its legacy format.
+
+A pickle can name any function and have it called. Here, each name that a checkpoint needs resolves to an
+inert stand-in and every other name is refused, so nothing from the file runs. Tensors are read-only views
+of the mapped file.
+"""
+
+import collections
+import io
+import math
+import mmap
+import pickle
+import pickletools
+import struct
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from conversion.errors import ConversionError
+
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_ZIP_MAGIC = b"PK\x03\x04"
+# A broadcast tensor may exceed its storage; in real files, only small index buffers do.
+_MAX_BROADCAST_ELEMENTS = 2**24
+_STORAGE_TYPES: dict[str, Any] = {
+    "DoubleStorage": np.float64,
+    "FloatStorage": np.float32,
+    "HalfStorage": np.float16,
+    "BFloat16Storage": ml_dtypes.bfloat16,
+    "LongStorage": np.int64,
+    "IntStorage": np.int32,
+    "ShortStorage": np.int16,
+    "CharStorage": np.int8,
+    "ByteStorage": np.uint8,
+    "BoolStorage": np.bool_,
+}
+
+
+class _Storage(NamedTuple):
+    key: str
+    kind: str
+    size: int
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(_STORAGE_TYPES[self.kind])
+
+
+class _Tensor(NamedTuple):
+    storage: _Storage
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes) -> None:
+        super().__init__(io.BytesIO(data))
+        self.storages: dict[str, _Storage] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        # A pickle can set attributes on what it names, so each stand-in is a new object.
+        match module, name:
+            case "collections", "OrderedDict":
+                return lambda items=(): collections.OrderedDict(items)
+            case "torch", "Size":
+                return lambda sizes: tuple(sizes)
+            case "torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2":
+                return lambda storage, offset, shape, strides, *_: _Tensor(storage, offset, shape, strides)
+            case "torch._utils", "_rebuild_parameter":
+                return lambda tensor, *_: tensor
+            case "torch", _ if name in _STORAGE_TYPES:
+                return name
+        raise ConversionError(
+            f"it asks to run {f'{module}.{name}'[:100]!r}, and only tensors and plain containers are admitted. "
+            "If you trust it, load it in PyTorch and save its state_dict alone"
+        )
+
+    def persistent_load(self, pid: Any) -> _Storage:
+        _, kind, key, _, size, *view = pid
+        if any(view):
+            raise ConversionError("it holds storage views, which PyTorch stopped writing in version 0.4")
+        return self.storages.setdefault(key, _Storage(key, kind, size))
+
+
+def _unpickle(stream: Any) -> tuple[Any, dict[str, _Storage]]:
+    """Read the next pickle in `stream`, with the storages that it refers to."""
+    start = stream.tell()
+    # The unpickler allocates whatever a length or a memo index claims; this pass only reads.
+    for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
+        if opcode.name.endswith("PUT") and argument is not None and argument > count:
+            raise ValueError("a memo index is out of range")
+        if opcode.name.startswith("EXT"):
+            raise ValueError("it uses the extension registry")
+    length = stream.tell() - start
+    stream.seek(start)
+    unpickler = _Unpickler(stream.read(length))
+    return unpickler.load(), unpickler.storages
+
+
+def _open_zip(path: Path, content: mmap.mmap) -> tuple[Any, Callable[[_Storage], int]]:
+    with zipfile.ZipFile(path) as archive:
+        members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
+
+    def span(name: str) -> slice:
+        member = members[name]
+        if member.compress_type != zipfile.ZIP_STORED:
+            raise ConversionError("it is a compressed archive, which torch.save does not write. Unpack it")
+        name_length, extra_length = struct.unpack_from("<HH", content, member.header_offset + 26)
+        start = member.header_offset + 30 + name_length + extra_length
+        return slice(start, start + member.file_size)
+
+    def locate(storage: _Storage) -> int:
+        data = span(f"data/{storage.key}")
+        if data.stop - data.start < storage.size * storage.dtype.itemsize:
+            raise ValueError("a storage is smaller than it claims")
+        return data.start
+
+    if "byteorder" in members and content[span("byteorder")] != b"little":
+        raise ConversionError("it was saved on a big-endian machine")
+    return _unpickle(io.BytesIO(content[span("data.pkl")]))[0], locate
+
+
+def _open_legacy(content: mmap.mmap) -> tuple[Any, Callable[[_Storage], int]]:
+    """Five pickles (magic, version, system, object, storage keys), then each storage after its size."""
+    if _unpickle(content)[0] != _LEGACY_MAGIC:
+        raise ConversionError("it is a pickle, but not one written by torch.save")
+    _version, _system, (root, storages), (keys, _) = (_unpickle(content) for _ in range(4))
+    starts, position = {}, content.tell()
+    for key in keys:
+        starts[key] = position + 8
+        position = starts[key] + storages[key].size * storages[key].dtype.itemsize
+    if position > len(content):
+        raise ValueError("it ends before its tensors do")
+    return root, lambda storage: starts[storage.key]
+
+
+def _view(tensor: _Tensor, content: mmap.mmap, start: int) -> np.ndarray:
+    storage, offset, shape, strides = tensor
+    if not all(type(n) is int and n >= 0 for n in (storage.size, offset, *shape, *strides)):
+        raise ValueError("a tensor has an impossible shape")
+    if 0 in shape:
+        return np.zeros(shape, storage.dtype)
+    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if last >= storage.size or math.prod(shape) > max(storage.size, _MAX_BROADCAST_ELEMENTS):
+        raise ValueError("a tensor is larger than its storage")
+    data = np.frombuffer(content, storage.dtype, storage.size, start)[offset:]
+    return np.lib.stride_tricks.as_strided(data, shape, [s * data.itemsize for s in strides], writeable=False)
+
+
+def _tensors_in(node: Any, path: tuple[str, ...], seen: set[int]) -> Iterator[tuple[str, _Tensor]]:
+    if isinstance(node, _Tensor):
+        yield ".".join(path), node
+    elif isinstance(node, Mapping | list | tuple) and id(node) not in seen:
+        seen.add(id(node))  # Containers can hold themselves.
+        for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
+            if isinstance(key, str | int):
+                yield from _tensors_in(child, (*path, str(key)), seen)
+
+
+def read_torch_pickle(path: Path) -> dict[str, np.ndarray]:
+    """Every tensor in the file, named by the keys that lead to it, joined by dots."""
+    with path.open("rb") as file:
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    try:
+        root, locate = _open_zip(path, content) if content[:4] == _ZIP_MAGIC else _open_legacy(content)
+        return {name: _view(t, content, locate(t.storage)) for name, t in _tensors_in(root, (), set())}
+    except ConversionError as error:
+        raise ConversionError(f"{path} was refused: {error}.") from None
+    except Exception as error:  # Unpickling damaged data can raise nearly any type.
+        reason = str(error)[:200]
+        raise ConversionError(f"{path} is truncated or damaged ({reason}). Fetch it again.") from error

@@ -1,0 +1,79 @@
+"""The `transformers` models that our configurations describe, and weights for them."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+import transformers
+from torch import nn
+
+from l3seg_jax import SwinConfig
+from medseg_nn import BertConfig
+
+# `transformers` gives Swin V1's tensors other names in memory than in its files.
+_FILE_NAMES = {
+    ".attention.q_proj.": ".attention.self.query.",
+    ".attention.k_proj.": ".attention.self.key.",
+    ".attention.v_proj.": ".attention.self.value.",
+    ".attention.o_proj.": ".attention.output.dense.",
+    ".attention.relative_position_bias.": ".attention.self.",
+    ".mlp.fc1.": ".intermediate.dense.",
+    ".mlp.fc2.": ".output.dense.",
+}
+
+
+def swin_config(config: SwinConfig) -> transformers.PreTrainedConfig:
+    settings = {
+        "image_size": config.image_size,
+        "patch_size": config.patch,
+        "embed_dim": config.width,
+        "depths": list(config.depths),
+        "num_heads": list(config.heads),
+        "window_size": config.window,
+        "mlp_ratio": config.mlp_ratio,
+        "qkv_bias": config.qkv_bias,
+        "layer_norm_eps": config.epsilon,
+        "drop_path_rate": 0.0,
+    }
+    if config.version == 1:
+        return transformers.SwinConfig(**settings)
+    pretrained_windows = list(config.pretrained_windows) or [0] * len(config.depths)
+    return transformers.Swinv2Config(**settings, pretrained_window_sizes=pretrained_windows)
+
+
+def bert_config(config: BertConfig) -> transformers.PreTrainedConfig:
+    settings = {"vocab_size": config.vocabulary, "max_position_embeddings": config.max_length}
+    if not config.token_types:
+        return transformers.DistilBertConfig(
+            **settings,
+            dim=config.width,
+            n_layers=config.depth,
+            n_heads=config.heads,
+            hidden_dim=config.mlp_width,
+            dropout=0.0,
+            attention_dropout=0.0,
+        )
+    return transformers.BertConfig(
+        **settings,
+        hidden_size=config.width,
+        num_hidden_layers=config.depth,
+        num_attention_heads=config.heads,
+        intermediate_size=config.mlp_width,
+        type_vocab_size=config.token_types,
+        layer_norm_eps=config.epsilon,
+        hidden_dropout_prob=0.0,
+        attention_probs_dropout_prob=0.0,
+    )
+
+
+def file_name(name: str) -> str:
+    """What a tensor of a model in memory is called in a file."""
+    for in_memory, in_file in _FILE_NAMES.items():
+        name = name.replace(in_memory, in_file)
+    return name
+
+
+def load_tensors(model: nn.Module, tensors: Mapping[str, np.ndarray]) -> None:
+    """Load tensors that have their file names. None may be missing or left over."""
+    names = {file_name(name): name for name in model.state_dict()}
+    model.load_state_dict({names.get(name, name): torch.tensor(tensor) for name, tensor in tensors.items()})

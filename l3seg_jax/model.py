@@ -1,0 +1,69 @@
+"""The whole of L³Seg."""
+
+from typing import Any
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+from l3seg_jax.config import L3SegConfig
+from l3seg_jax.decoder import Decoder
+from l3seg_jax.swin import Swin
+from medseg_nn import Bert, resize_bilinear, trainable_mask
+from medseg_nn.masks import Tree
+
+
+class L3Seg(nn.Module):
+    """Normalised images and tokenised prompts to float32 logits at the images' size.
+
+    Parameters sit under `vision`, `text` and `decoder`. The text encoder is frozen, so `encode_text` can
+    run once per prompt and `segment` once per step. With `train`, make `batch_stats` mutable.
+    """
+
+    config: L3SegConfig
+    dtype: DTypeLike = jnp.float32
+
+    def setup(self) -> None:
+        self.vision = Swin(self.config.vision, self.config.adapter, self.dtype)
+        self.text = Bert(self.config.text, self.dtype)
+        self.decoder = Decoder(self.config.adapter, self.dtype)
+
+    def __call__(
+        self,
+        images: Float[Array, "b h w 3"],
+        ids: Int[Array, "b l"],
+        mask: Bool[Array, "b l"] | None = None,
+        *,
+        train: bool = False,
+    ) -> Float[Array, "b h w"]:
+        text = self.encode_text(ids, mask) if self.config.fusion else None
+        return self.segment(images, text, mask, train=train)
+
+    def encode_text(
+        self, ids: Int[Array, "b l"], mask: Bool[Array, "b l"] | None = None
+    ) -> Float[Array, "b l e"]:
+        return jax.lax.stop_gradient(self.text(ids, mask))
+
+    def segment(
+        self,
+        images: Float[Array, "b h w 3"],
+        text: Float[Array, "b l e"] | None = None,
+        mask: Bool[Array, "b l"] | None = None,
+        *,
+        train: bool = False,
+    ) -> Float[Array, "b h w"]:
+        chex.assert_shape(images, (None, None, None, 3), custom_message="Images are channel-last RGB.")
+        if self.config.fusion and text is None:
+            raise ValueError("This model fuses text: pass the result of `encode_text`.")
+        stages = self.vision(images).stages
+        logits = self.decoder(stages, text if self.config.fusion else None, mask, train=train)
+        return resize_bilinear(logits, (images.shape[1], images.shape[2]))
+
+    @nn.nowrap
+    def trainable_mask(self, params: Tree) -> dict[str, Any]:
+        """True at the parameters that the configuration's `projection` trains."""
+        encoder = ["vision/*"] if self.config.projection == "dense" else []
+        return trainable_mask(params, also=["decoder/*", *encoder])

@@ -1,0 +1,68 @@
+"""BERT, and DistilBERT, which is BERT without token types."""
+
+import dataclasses
+import functools
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+from medseg_nn.attention import attention, join_heads, split_heads
+from medseg_nn.dense import AdaptedDense
+from medseg_nn.mlp import Mlp
+from medseg_nn.norms import LayerNorm
+
+
+@dataclasses.dataclass(frozen=True)
+class BertConfig:
+    """The defaults are ClinicalBERT's."""
+
+    vocabulary: int = 119_547
+    width: int = 768
+    depth: int = 6
+    heads: int = 12
+    mlp_width: int = 3072
+    max_length: int = 512
+    token_types: int = 0
+    epsilon: float = 1e-12
+
+
+class BertBlock(nn.Module):
+    config: BertConfig
+    dtype: DTypeLike
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "b l c"], mask: Bool[Array, "b l"]) -> Float[Array, "b l c"]:
+        config = self.config
+        dense = functools.partial(AdaptedDense, config.width, dtype=self.dtype)
+        query, key, value = (split_heads(dense(name=n)(x), config.heads) for n in ("query", "key", "value"))
+        attended = dense(name="output")(join_heads(attention(query, key, value, key_mask=mask[:, None])))
+        x = LayerNorm(config.epsilon, name="attention_norm")(x + attended)
+        fed = Mlp(config.mlp_width, dtype=self.dtype, name="mlp")(x)
+        return LayerNorm(config.epsilon, name="mlp_norm")(x + fed)
+
+
+class Bert(nn.Module):
+    """Token ids, padded on the right, to the last layer's features. `mask` is False at padding."""
+
+    config: BertConfig
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(
+        self, ids: Int[Array, "b l"], mask: Bool[Array, "b l"] | None = None
+    ) -> Float[Array, "b l c"]:
+        config, length = self.config, ids.shape[1]
+        if length > config.max_length:
+            raise ValueError(f"{length} tokens exceed the text encoder's {config.max_length} positions.")
+        mask = jnp.ones(ids.shape, bool) if mask is None else mask
+
+        x = nn.Embed(config.vocabulary, config.width, name="words")(ids)
+        x += nn.Embed(config.max_length, config.width, name="positions")(jnp.arange(length))
+        if config.token_types:
+            x += nn.Embed(config.token_types, config.width, name="token_types")(jnp.zeros(1, int))
+        x = LayerNorm(config.epsilon, name="embedding_norm")(x).astype(self.dtype)
+        for index in range(config.depth):
+            x = BertBlock(config, self.dtype, name=f"block_{index}")(x, mask)
+        return x

@@ -1,0 +1,62 @@
+"""Convolutions on channel-last maps. Kernels are stored as (row, column, input, output)."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+# PyTorch's default for convolutions: uniform within ±1/√fan.
+_CONV_INIT = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+_TRANSPOSED_INIT = nn.initializers.variance_scaling(1 / 3, "fan_out", "uniform")
+
+
+class Conv3x3(nn.Module):
+    """A 3 × 3 convolution without bias, zero-padded to keep its size."""
+
+    features: int
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "b h w i"]) -> Float[Array, "b h w o"]:
+        kernel = self.param("kernel", _CONV_INIT, (3, 3, x.shape[-1], self.features))
+        x, kernel = x.astype(self.dtype), kernel.astype(self.dtype)
+        return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+
+class UpConv2x2(nn.Module):
+    """A 2 × 2 transposed convolution of stride 2. Its outputs never overlap, so it is one product."""
+
+    features: int
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "b h w i"]) -> Float[Array, "b 2*h 2*w o"]:
+        batch, height, width, channels = x.shape
+        kernel = self.param("kernel", _TRANSPOSED_INIT, (2, 2, channels, self.features))
+        matrix = kernel.transpose(2, 0, 1, 3).reshape(channels, -1).astype(self.dtype)
+        blocks = x.reshape(-1, channels).astype(self.dtype) @ matrix
+        blocks = blocks.reshape(batch, height, width, 2, 2 * self.features)
+        return blocks.swapaxes(2, 3).reshape(batch, 2 * height, 2 * width, self.features)
+
+
+class PatchEmbedding(nn.Module):
+    """A convolution whose stride is its size, as one product. Ragged edges are padded with zeros."""
+
+    features: int
+    patch: int
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "b h w i"]) -> Float[Array, "b rows columns o"]:
+        batch, height, width, channels = x.shape
+        patch = self.patch
+        kernel = self.param("kernel", nn.initializers.lecun_normal(), (patch, patch, channels, self.features))
+        bias = self.param("bias", nn.initializers.zeros, (self.features,))
+
+        x = jnp.pad(x.astype(self.dtype), ((0, 0), (0, -height % patch), (0, -width % patch), (0, 0)))
+        rows, columns = x.shape[1] // patch, x.shape[2] // patch
+        patches = x.reshape(batch, rows, patch, columns, patch * channels).swapaxes(2, 3)
+        matrix = kernel.reshape(-1, self.features).astype(self.dtype)
+        tokens = patches.reshape(-1, len(matrix)) @ matrix + bias.astype(self.dtype)
+        return tokens.reshape(batch, rows, columns, self.features)

@@ -1,0 +1,28 @@
+"""A transformer's feed-forward block."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from medseg_nn.dense import AdaptedDense, Adapter
+
+
+def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """The exact GELU. `jax.nn.gelu` reaches it through `erfc`, which is much slower on a CPU."""
+    wide = x.astype(jnp.float32)
+    return (0.5 * wide * (1 + jax.lax.erf(wide * 0.5**0.5))).astype(x.dtype)
+
+
+class Mlp(nn.Module):
+    hidden: int
+    adapter: Adapter | None = None
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*batch c"]) -> Float[Array, "*batch c"]:
+        tokens = x.reshape(-1, x.shape[-1])
+        hidden = gelu(AdaptedDense(self.hidden, self.adapter, dtype=self.dtype, name="expand")(tokens))
+        output = AdaptedDense(x.shape[-1], self.adapter, dtype=self.dtype, name="contract")(hidden)
+        return output.reshape(x.shape)
