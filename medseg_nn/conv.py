@@ -6,9 +6,15 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from medseg_nn.winograd import winograd_conv3x3
+
 # PyTorch's default for convolutions: uniform within ±1/√fan.
 _CONV_INIT = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 _TRANSPOSED_INIT = nn.initializers.variance_scaling(1 / 3, "fan_out", "uniform")
+
+
+def direct_conv3x3(x: Float[Array, "b h w i"], kernel: Float[Array, "3 3 i o"]) -> Float[Array, "b h w o"]:
+    return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
 
 class Conv3x3(nn.Module):
@@ -21,7 +27,9 @@ class Conv3x3(nn.Module):
     def __call__(self, x: Float[Array, "b h w i"]) -> Float[Array, "b h w o"]:
         kernel = self.param("kernel", _CONV_INIT, (3, 3, x.shape[-1], self.features))
         x, kernel = x.astype(self.dtype), kernel.astype(self.dtype)
-        return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+        if x.dtype != jnp.float32:  # Winograd's transforms would magnify 16-bit rounding.
+            return direct_conv3x3(x, kernel)
+        return jax.lax.platform_dependent(x, kernel, cpu=winograd_conv3x3, default=direct_conv3x3)
 
 
 class UpConv2x2(nn.Module):
