@@ -57,4 +57,6 @@ def load_repository(repository: Repository) -> tuple[nn.Module, dict[str, Any]]:
 def _plain_name(name: str, model_type: str) -> str:
     """Without the prefix that a task head brings, and with old BERT files' `gamma` and `beta` renamed."""
     name = name.removeprefix(f"{model_type}.")
-    return re.sub(r"LayerNorm\.beta$", "LayerNorm.bias", re.sub(r"LayerNorm\.gamma$", "LayerNorm.weight", name))
+    return re.sub(
+        r"LayerNorm\.beta$", "LayerNorm.bias", re.sub(r"LayerNorm\.gamma$", "LayerNorm.weight", name)
+    )

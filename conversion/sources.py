@@ -37,12 +37,16 @@ class Repository:
 
     def config(self) -> dict:
         if not (self.folder / "config.json").is_file():
-            raise ConversionError(f"{self.folder} has no config.json. Give the folder of a Hugging Face model.")
+            raise ConversionError(
+                f"{self.folder} has no config.json. Give the folder of a Hugging Face model."
+            )
         return read_json(self.folder / "config.json")
 
     def weights(self) -> Path:
         if (found := _complete_weights(self.folder)) is None:
-            raise ConversionError(f"{self.folder} has neither {' nor '.join(_WEIGHTS)}, nor all their shards.")
+            raise ConversionError(
+                f"{self.folder} has neither {' nor '.join(_WEIGHTS)}, nor all their shards."
+            )
         return found
 
 

@@ -108,6 +108,8 @@ class L3Dense(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "*batch i"]) -> Float[Array, "*batch o"]:
-        dense = AdaptedDense(self.features, Adapter("l3", self.rank), self.use_bias, self.identity, self.dtype)
+        dense = AdaptedDense(
+            self.features, Adapter("l3", self.rank), self.use_bias, self.identity, self.dtype
+        )
         nn.share_scope(self, dense)
         return dense(x)

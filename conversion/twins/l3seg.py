@@ -58,7 +58,9 @@ class UpBlock(nn.Module):
             self.conv_block.add_module(f"norm{index}", nn.BatchNorm2d(width))
             self.conv_block.add_module(f"activation{index}", nn.LeakyReLU(0.01, inplace=True))
 
-    def forward(self, x: Float[Tensor, "b i y x"], skip: Float[Tensor, "b c h w"]) -> Float[Tensor, "b c h w"]:
+    def forward(
+        self, x: Float[Tensor, "b i y x"], skip: Float[Tensor, "b c h w"]
+    ) -> Float[Tensor, "b c h w"]:
         x = self.transp_conv(x)[..., : skip.shape[2], : skip.shape[3]]
         return self.conv_block(torch.cat([x, skip], dim=1))
 
@@ -82,7 +84,9 @@ class L3SegTwin(nn.Module):
             options = {"add_pooling_layer": False} if config.text.token_types else {}
             self.text = transformers.AutoModel.from_config(bert_config(config.text), **options)
             self.text.requires_grad_(False)
-            self.fusions = nn.ModuleList(GatedCrossAttention(2 * w, config.text.width, adapter) for w in widths)
+            self.fusions = nn.ModuleList(
+                GatedCrossAttention(2 * w, config.text.width, adapter) for w in widths
+            )
         self.up_blocks = nn.ModuleList(UpBlock(width) for width in widths)
         self.head = nn.Linear(config.vision.width, 1)
 
