@@ -1,0 +1,3 @@
+from medseg_jax.cli import main
+
+main()

@@ -1,0 +1,92 @@
+"""`medseg train`."""
+
+import hashlib
+import json
+
+from medseg_jax import devices
+from medseg_jax.console import say
+from medseg_jax.data.case import SPLITS
+from medseg_jax.data.folders import read_folders, require_prompts
+from medseg_jax.data.splits import Splits, split_for_training
+from medseg_jax.data.store import prepare
+from medseg_jax.errors import UserError
+from medseg_jax.evaluator import first_prompts, score
+from medseg_jax.files import PathLike, absolute, write_csv
+from medseg_jax.models.bases import digest_parameters
+from medseg_jax.models.protocol import Model
+from medseg_jax.models.registry import build_model
+from medseg_jax.report.page import Section, describe_results, write_report
+from medseg_jax.saved_model import SavedModel, read_saved_model
+from medseg_jax.segmenter import Segmenter
+from medseg_jax.settings import Recipe
+from medseg_jax.training.loop import Loop
+from medseg_jax.training.run import Run
+from medseg_nn.masks import merge
+
+
+def train(recipe: Recipe, out: PathLike) -> tuple[Segmenter, list[Section]]:
+    """Train, or resume, the run at `out`. Returns its best model and the sections of its report."""
+    run = Run(absolute(out))
+    run.check(recipe)
+    if recipe.train.batch_size % (count := devices.data_mesh().size):
+        raise UserError(
+            f"train.batch_size must be a multiple of the {count} devices, not {recipe.train.batch_size}."
+        )
+    folders = read_folders(recipe.data)
+    start = read_saved_model(recipe.init) if recipe.init else None
+    say(f"Loading the model on {devices.describe_devices()}.")
+    model = build_model(recipe, start)
+    if model.uses_prompts:
+        require_prompts([case for cases in folders for case in cases if case.split != "test"])
+
+    splits: Splits = {name: [] for name in SPLITS}
+    for cases in folders:
+        examples = prepare(cases, model.preprocessing)
+        for name, part in split_for_training(examples, recipe.data.validation_fraction, recipe.seed).items():
+            splits[name] += part
+    if not splits["train"]:
+        raise UserError("The data has no train split. Mark some rows as train, or give another --data.")
+    say("Images: " + ", ".join(f"{len(examples)} {name}" for name, examples in splits.items()) + ".")
+    if not splits["val"]:
+        say("With no validation images there is no early stopping, and the last model counts as the best.")
+    model.expect(prompt for example in splits["train"] + splits["val"] for prompt in example.case.prompts)
+
+    with run.claim(recipe, _hashes(model, splits, start)):
+        rows = [(name, e.case.name, e.case.image) for name, examples in splits.items() for e in examples]
+        write_csv(run.folder / "splits.csv", ("split", "name", "image"), rows)
+        loop = Loop(run, recipe, model, splits, _seen(splits, start))
+        loop.finish()
+
+        segmenter, sections = loop.segmenter, []
+        best = merge(loop.trainer.variables(), read_saved_model(run.best_model).variables)
+        shared = {"params": {key: best["params"][key] for key in model.variables["params"]}}
+        segmenter.variables = devices.replicate(best | shared, segmenter.mesh)
+        if examples := splits["val"]:
+            overlaps = score(segmenter, examples, first_prompts(examples))
+            sections.append(describe_results("Validation, best model", segmenter, examples, overlaps))
+        write_report(run.report, run.folder.name, recipe, sections, run)
+    return segmenter, sections
+
+
+def _seen(splits: Splits, start: SavedModel | None) -> dict[str, list[str]]:
+    return {
+        name: sorted(
+            {example.image_digest for example in splits[name]}.union(start.seen[name] if start else ())
+        )
+        for name in ("train", "val")
+    }
+
+
+def _hashes(model: Model, splits: Splits, start: SavedModel | None) -> dict[str, str]:
+    """Of everything outside the recipe that shapes the result."""
+
+    def digest(content: object) -> str:
+        return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+    used = [splits["train"], splits["val"]]
+    hashes = {
+        "images and masks": digest([[(e.image_digest, e.truth_digest) for e in part] for part in used]),
+        "prompts": digest([[example.case.prompts for example in part] for part in used]),
+    }
+    hashes |= {f"model.{key}": base["sha256"] for key, base in model.description()["bases"].items()}
+    return hashes | ({"init": digest_parameters(start.variables)} if start else {})

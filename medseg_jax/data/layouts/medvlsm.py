@@ -1,0 +1,41 @@
+"""The medvlsm layout (Poudel et al., 2024): prompts and splits in `anns/`, for BUSI and Kvasir-SEG."""
+
+import json
+
+from etils import epath
+
+from medseg_jax.data.case import SPLITS, Case
+from medseg_jax.data.layouts.busi import DIAGNOSES, read_busi
+from medseg_jax.data.lookup import ImageFinder, child
+from medseg_jax.errors import UserError
+
+
+def read_medvlsm(root: epath.Path, level: str) -> list[Case] | None:
+    if (annotations := child(root, "anns")) is None:
+        return None
+    published = {case.name: case for case in read_busi(root, level)}
+    finder, images, masks = ImageFinder(), child(root, "images"), child(root, "masks")
+
+    def to_case(entry: dict, split: str, file: epath.Path) -> Case:
+        name = epath.Path(entry["img_name"]).stem
+        # Part A is the prompt without its place.
+        key = {"full": "p6", "part_a": "p4" if name.endswith(DIAGNOSES) else "p5"}.get(level, level)
+        if key not in entry["prompts"]:
+            raise UserError(f"{file} has no prompt {key} for {name}. Choose another data.prompts.")
+        wordings = entry["prompts"][key]
+        prompts = (wordings,) if isinstance(wordings, str) else tuple(wordings)
+        if name in published:
+            return Case(name, published[name].image, published[name].masks, prompts, split)
+        image, mask = finder.find(entry["img_name"], images), finder.find(entry["mask_name"], masks)
+        if image is None or mask is None:
+            raise UserError(f"{file} lists {name}, whose {'mask' if image else 'image'} is not in {root}.")
+        return Case(name, image, (mask,), prompts, split)
+
+    cases = []
+    for split in SPLITS:
+        if file := child(annotations, f"{split}.json"):
+            try:
+                cases += [to_case(entry, split, file) for entry in json.loads(file.read_bytes())]
+            except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+                raise UserError(f"{file} is not a list of medvlsm annotations ({error!r}).") from error
+    return cases

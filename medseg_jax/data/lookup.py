@@ -1,0 +1,62 @@
+"""Finding files as people name them: in any letter case, and with or without their extension."""
+
+import collections
+import functools
+import posixpath
+import unicodedata
+
+from etils import epath
+
+from medseg_jax.data.images import is_image
+from medseg_jax.errors import UserError
+
+
+def fold(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def children(folder: epath.Path | None) -> list[epath.Path]:
+    return sorted(folder.iterdir()) if folder is not None and folder.is_dir() else []
+
+
+def child(folder: epath.Path | None, *names: str) -> epath.Path | None:
+    """The first of `names` that `folder` holds."""
+    present = {fold(path.name): path for path in children(folder)}
+    return next((present[fold(name)] for name in names if fold(name) in present), None)
+
+
+class ImageFinder:
+    """Lists each folder once, so that a look-up costs the same in a folder of any size."""
+
+    def __init__(self) -> None:
+        self._index = functools.cache(_index_images)
+        self._child = functools.cache(child)
+
+    def find(self, name: str, *folders: epath.Path | None) -> epath.Path | None:
+        """The image at the relative or absolute path `name`, in the first of `folders` that has it."""
+        parent, base = posixpath.split(name.replace("\\", "/"))
+        for folder in filter(None, folders):
+            matches = self._index(self._descend(folder, parent)).get(fold(base), [])
+            matches = [path for path in matches if base in (path.name, path.stem)] or matches
+            if len(matches) > 1:
+                raise UserError(
+                    f"{name} could be {matches[0]} or {matches[1]}. Remove one, or name it in full."
+                )
+            if matches:
+                return matches[0]
+        return None
+
+    def _descend(self, folder: epath.Path, relative: str) -> epath.Path:
+        if relative.startswith("/") or "://" in relative:
+            return epath.Path(relative)
+        for part in filter(None, relative.split("/")):
+            folder = self._child(folder, part) or folder / part
+        return folder
+
+
+def _index_images(folder: epath.Path) -> dict[str, list[epath.Path]]:
+    index = collections.defaultdict(list)
+    for path in filter(is_image, children(folder)):
+        index[fold(path.name)].append(path)
+        index[fold(path.stem)].append(path)
+    return index

@@ -1,0 +1,129 @@
+"""Cases prepared once into a TFDS data set in the cache, keyed by their content and the preprocessing."""
+
+import contextlib
+import dataclasses
+import hashlib
+import io
+import os
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import grain
+import numpy as np
+import tensorflow_datasets as tfds
+from etils import epath
+from jaxtyping import Bool
+
+from medseg_jax import cache
+from medseg_jax.console import track
+from medseg_jax.data.case import Case
+from medseg_jax.data.images import read_image
+from medseg_jax.data.masks import read_mask
+from medseg_jax.errors import UserError
+from medseg_jax.models.protocol import Arrays, Preprocessing
+
+T = TypeVar("T")
+U = TypeVar("U")
+_SPLIT = "cases"
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    """A case and its row in a store. The digests identify its files by their content."""
+
+    case: Case
+    image_digest: str
+    truth_digest: str
+    store: Sequence[dict[str, Any]]
+    row: int
+
+    def read(self) -> tuple[Arrays, "PackedMask"]:
+        """The model's inputs with the resized `mask`, and the truth at the image's own size."""
+        record = self.store[self.row]
+        return record["arrays"], PackedMask(record["truth"], *map(int, record["shape"]))
+
+
+@dataclasses.dataclass(frozen=True)
+class PackedMask:
+    bits: bytes
+    height: int
+    width: int
+
+    def unpack(self) -> Bool[np.ndarray, "h w"]:
+        bits = np.frombuffer(zlib.decompress(self.bits), np.uint8)
+        return np.unpackbits(bits, count=self.height * self.width).reshape(self.height, self.width).view(bool)
+
+
+class PreparedCases(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+    """Prompts and splits stay outside, so changing them prepares nothing again."""
+
+    name = "prepared_cases"
+    # Raise it whenever the same files would be read or resized differently.
+    VERSION = tfds.core.Version("1.0.0")
+
+    def __init__(self, cases: Sequence[Case], preprocessing: Preprocessing, data_dir: epath.Path) -> None:
+        self._cases, self._preprocessing = cases, preprocessing
+        super().__init__(data_dir=data_dir, file_format="array_record")
+
+    def _info(self) -> tfds.core.DatasetInfo:
+        arrays = {
+            name: tfds.features.Tensor(shape=shape, dtype=np.uint8, encoding="bytes")
+            for name, shape in self._preprocessing.shapes().items()
+        }
+        shape = tfds.features.Tensor(shape=(2,), dtype=np.int64)
+        features = tfds.features.FeaturesDict({"arrays": arrays, "truth": np.str_, "shape": shape})
+        return tfds.core.DatasetInfo(builder=self, features=features, disable_shuffling=True)
+
+    def _split_generators(self, dl_manager: tfds.download.DownloadManager) -> dict[str, Iterator]:
+        return {_SPLIT: self._generate_examples()}
+
+    def _generate_examples(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        yield from enumerate(track(in_threads(self._prepare, self._cases), len(self._cases), "Preparing"))
+
+    def _prepare(self, case: Case) -> dict[str, Any]:
+        image = read_image(case.image)
+        truth = np.zeros((image.height, image.width), bool)
+        for path in case.masks:
+            mask = read_mask(path, case.label)
+            if mask.shape != truth.shape:
+                raise UserError(
+                    f"{path} is {mask.shape[1]} × {mask.shape[0]} pixels, but its image {case.image} is "
+                    f"{image.width} × {image.height}. Save both at one size and orientation."
+                )
+            truth |= mask
+        return {
+            "arrays": {**self._preprocessing.inputs(image), "mask": self._preprocessing.target(truth)},
+            "truth": zlib.compress(np.packbits(truth).tobytes()),
+            "shape": truth.shape,
+        }
+
+
+def in_threads(function: Callable[[T], U], items: Sequence[T]) -> Iterator[U]:
+    """`map`, in order, with a bounded look-ahead."""
+    threads = min(os.cpu_count() or 1, 16)
+    options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
+    return iter(grain.MapDataset.source(items).map(function).to_iter_dataset(options))
+
+
+def prepare(cases: Sequence[Case], preprocessing: Preprocessing) -> list[Example]:
+    """The cases as examples, from the cache if the same files were prepared in the same way before."""
+    digests = list(in_threads(_digests, cases))
+    key = _digest(repr((preprocessing, digests)).encode())
+    builder = PreparedCases(cases, preprocessing, cache.claim(f"data-{key}"))
+    if not builder.is_prepared():
+        tfds.disable_progress_bar()
+        with contextlib.redirect_stdout(io.StringIO()):
+            builder.download_and_prepare()
+        cache.trim()
+    store = builder.as_data_source(_SPLIT)
+    return [Example(case, *digests[row], store, row) for row, case in enumerate(cases)]
+
+
+def _digests(case: Case) -> tuple[str, str]:
+    masks = [_digest(path.read_bytes()) for path in case.masks]
+    return _digest(case.image.read_bytes()), _digest(repr((masks, case.label)).encode())
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:24]

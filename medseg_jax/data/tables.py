@@ -1,0 +1,129 @@
+"""Tables of images, masks and prompts, as people and spreadsheets save them."""
+
+import csv
+import dataclasses
+import io
+import itertools
+import re
+import unicodedata
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+
+from etils import epath
+
+from medseg_jax.errors import UserError
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx")
+MAX_TABLE_BYTES = 500_000_000
+_MAX_TITLE_ROWS = 50
+# Each column's accepted headings, in lower case and without spaces or punctuation.
+_HEADINGS = {
+    "image": ("image", "images", "img", "imagename", "imagepath", "imagefile", "imgname", "filename", "file"),
+    "mask": ("mask", "masks", "maskname", "maskpath", "maskfile", "groundtruth", "segmentation"),
+    "text": ("text", "prompt", "prompts", "description", "caption", "report"),
+    "split": ("split", "set", "subset"),
+    "patient": ("patient", "patientid", "subject", "subjectid"),
+}
+_COLUMNS = {heading: column for column, headings in _HEADINGS.items() for heading in headings}
+
+
+class NoHeaderError(UserError):
+    """The file has no header with an image column, so it is some other table."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """`cells` has a key for each known column of the table; `where` names the row in messages."""
+
+    where: str
+    cells: dict[str, str]
+
+
+def is_table(path: epath.Path) -> bool:
+    """Hidden files and Excel's lock files are not."""
+    return path.suffix.lower() in TABLE_SUFFIXES and not path.name.startswith((".", "~$"))
+
+
+def clean_text(text: str) -> str:
+    """One spelling for text that looks the same: composed accents and single spaces."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def read_table(path: epath.Path) -> list[Row]:
+    """The rows below the first one that has an image column and another known one."""
+    if not path.is_file():
+        raise UserError(f"The table {path} does not exist.")
+    if path.stat().length > MAX_TABLE_BYTES:
+        raise UserError(f"{path} is larger than {MAX_TABLE_BYTES // 10**6} MB. Split it into several.")
+    for grid in _sheets(path) if path.suffix.lower() == ".xlsx" else _delimited(path):
+        lines = enumerate(grid, start=1)
+        for _, cells in itertools.islice(lines, _MAX_TITLE_ROWS):
+            columns = [_COLUMNS.get(re.sub(r"[\W_]", "", cell).lower()) for cell in cells]
+            if "image" in columns and len(set(columns) - {None}) > 1:
+                return _rows(path, cells, columns, lines)
+    raise NoHeaderError(
+        f"{path} has no header row. It needs a column `image`, with `text` or `mask` or both."
+    )
+
+
+def _rows(
+    path: epath.Path, header: list[str], columns: list[str | None], lines: Iterable[tuple[int, list[str]]]
+) -> list[Row]:
+    for column in _HEADINGS:
+        if len(rivals := [h for h, c in zip(header, columns, strict=True) if c == column]) > 1:
+            raise UserError(f"{path} has several {column} columns ({', '.join(rivals)}). Rename all but one.")
+    width = max(index for index, heading in enumerate(header) if heading.strip()) + 1
+    rows = []
+    for number, cells in lines:
+        where, cells = f"{path}, row {number}", [cell.strip() for cell in cells]
+        if not any(cells) or cells == [heading.strip() for heading in header]:
+            continue
+        if any(cells[width:]):
+            raise UserError(f"{where} has more cells than the header. Quote text that holds the separator.")
+        row = Row(
+            where,
+            {column: cell for column, cell in itertools.zip_longest(columns, cells, fillvalue="") if column},
+        )
+        if not row.cells["image"]:
+            raise UserError(f"{where} names no image. Fill it in or delete the row.")
+        rows.append(row)
+    if not rows:
+        raise UserError(f"{path} has no rows below its header.")
+    return rows
+
+
+def _delimited(path: epath.Path) -> Iterator[Iterator[list[str]]]:
+    """The file as each usual separator would split it; only the right one yields a header."""
+    try:
+        text = path.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as CSV UTF-8, or as XLSX.") from None
+    for separator in ",;\t|":
+        yield _split(path, text, separator)
+
+
+def _split(path: epath.Path, text: str, separator: str) -> Iterator[list[str]]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    try:
+        for cells in reader:
+            # A quote that never closes swallows the rows after it.
+            if any(re.search(rf"[\r\n].*\.(png|jpe?g|tiff?|bmp)\"?[{separator}]", c, re.I) for c in cells):
+                raise UserError(f"{path} has an unclosed quotation mark before line {reader.line_num}.")
+            yield cells
+    except csv.Error as error:
+        raise UserError(f"{path} cannot be read at line {reader.line_num} ({error}).") from error
+
+
+def _sheets(path: epath.Path) -> Iterator[Iterator[list[str]]]:
+    import openpyxl  # Slow to import, and most tables are text.
+
+    def as_text(cells: Sequence[object]) -> list[str]:
+        return ["" if cell is None else str(cell) for cell in cells]
+
+    try:
+        workbook = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
+    except (zipfile.BadZipFile, KeyError, OSError) as error:
+        raise UserError(f"{path} is not an Excel workbook ({error}). Save it again as XLSX.") from error
+    for sheet in workbook.worksheets:
+        sheet.reset_dimensions()  # Some programs record a wrong extent, which would cut rows off.
+        yield map(as_text, sheet.iter_rows(values_only=True))

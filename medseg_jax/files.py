@@ -1,0 +1,62 @@
+"""Writing results so that neither a crash nor a spreadsheet can spoil them."""
+
+import csv
+import io
+import json
+import os
+import uuid
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from etils import epath
+
+from medseg_jax.errors import UserError
+
+PathLike = str | os.PathLike[str]
+
+
+def is_local(path: PathLike) -> bool:
+    return "://" not in os.fspath(path)
+
+
+def absolute(path: PathLike) -> epath.Path:
+    return epath.Path(os.path.realpath(os.path.expanduser(path)) if is_local(path) else path)
+
+
+def write_atomically(path: epath.Path, content: bytes | str) -> None:
+    """Readers find the old file or the new one, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: epath.Path, content: Any) -> None:
+    write_atomically(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+
+
+def read_versioned_json(path: epath.Path, version: int) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+        found = content["format_version"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged, or was not written by medseg ({error}).") from error
+    if found != version:
+        raise UserError(f"{path} has format {found}, and this release reads {version}. Upgrade medseg-jax.")
+    return content
+
+
+def write_csv(path: epath.Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def inert(cell: Any) -> Any:
+        return (
+            f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+        )
+
+    text = io.StringIO()
+    csv.writer(text).writerows([header, *([inert(cell) for cell in row] for row in rows)])
+    write_atomically(path, text.getvalue())

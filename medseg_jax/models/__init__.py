@@ -1,0 +1,1 @@
+"""One adapter per model family, behind the protocol in `protocol.py`."""

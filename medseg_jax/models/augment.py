@@ -1,0 +1,22 @@
+"""Augmentation on the device."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Shaped
+
+from medseg_nn import resize_bilinear
+
+
+def random_zoom(
+    key: jax.Array,
+    images: Shaped[Array, "b h w c"],
+    masks: Shaped[Array, "b h w"],
+    probability: float,
+    limits: tuple[float, float],
+) -> tuple[Float[Array, "b h w c"], Bool[Array, "b h w"]]:
+    """Zoom some images, with their masks, about the centre. The rest keep their values exactly."""
+    chance, position = jax.random.uniform(key, (2, len(images)))
+    zooms = jnp.where(chance < probability, limits[0] + position * (limits[1] - limits[0]), 1.0)
+    planes = jnp.concatenate([jnp.moveaxis(images, -1, 1), masks[:, None]], axis=1).astype(jnp.float32)
+    zoomed = jax.vmap(lambda x, zoom: resize_bilinear(x, (x.shape[1], x.shape[2]), zoom))(planes, zooms)
+    return jnp.moveaxis(zoomed[:, :-1], 1, -1), zoomed[:, -1] > 0.5

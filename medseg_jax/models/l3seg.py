@@ -1,0 +1,191 @@
+"""L³Seg behind the application's protocol."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from tokenizers import Tokenizer
+
+from conversion.pretrained import build_module
+from conversion.tensor_files import read_json
+from l3seg_jax import L3Seg, L3SegConfig, SwinConfig
+from medseg_jax.devices import compute_dtype
+from medseg_jax.errors import UserError
+from medseg_jax.models.augment import random_zoom
+from medseg_jax.models.bases import RANDOM_TINY, Base, fetch_base, load_base
+from medseg_jax.models.cost import count_multiply_adds, count_parameters
+from medseg_jax.models.initial import initial_variables
+from medseg_jax.models.preprocessing import Stretch
+from medseg_jax.models.prompt_encoder import PromptEncoder
+from medseg_jax.models.protocol import Arrays, Batch
+from medseg_jax.models.tokenizers import load_tokenizer
+from medseg_jax.saved_model import SavedModel
+from medseg_jax.settings import L3SegSettings
+from medseg_nn import Bert, BertConfig, dice_bce_loss, partition
+from medseg_nn.masks import Tree
+
+# Saved models that use them rely on these sizes.
+_TINY = {
+    "vision": SwinConfig(image_size=64, width=24, depths=(1, 1, 1), heads=(1, 2, 4), window=4, mlp_ratio=2),
+    "text": BertConfig(vocabulary=4096, width=96, depth=1, heads=2, mlp_width=96),
+}
+# The paper's encoders, which can thus be measured offline.
+_PUBLISHED = {
+    "microsoft/swinv2-tiny-patch4-window8-256": SwinConfig(),
+    "medicalai/ClinicalBERT": BertConfig(),
+}
+_IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+_ZOOM_RANGE = (0.95, 1.2)
+_MEASURED_TOKENS = 24
+_TOKENIZER_FILE = "tokenizer.json"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class L3SegModel:
+    """The text encoder's parameters stay with `prompts`: no step needs them."""
+
+    module: L3Seg
+    settings: L3SegSettings
+    variables: Tree
+    prompts: PromptEncoder | None
+    normalisation: dict[str, list[float]]
+    bases: dict[str, dict[str, Any]]
+
+    @property
+    def preprocessing(self) -> Stretch:
+        return Stretch(self.settings.image_size)
+
+    @property
+    def uses_prompts(self) -> bool:
+        return self.prompts is not None
+
+    def trainable_mask(self) -> Tree:
+        return self.module.trainable_mask(self.variables["params"])
+
+    def sourceless(self) -> Tree:
+        encoders = {
+            "vision": self.variables["params"]["vision"],
+            "text": self.prompts and self.prompts.params,
+        }
+        return {key: params for key, params in encoders.items() if params and key not in self.bases}
+
+    def description(self) -> dict[str, Any]:
+        return {
+            "architecture": dataclasses.asdict(self.module.config),
+            "preprocessing": {"resize": "bicubic", "size": self.settings.image_size, **self.normalisation},
+            "bases": self.bases,
+        }
+
+    def files(self) -> dict[str, str]:
+        tokenizer = self.prompts and self.prompts.tokenizer
+        return {_TOKENIZER_FILE: tokenizer.to_str()} if tokenizer else {}
+
+    def expect(self, prompts: Iterable[str]) -> None:
+        if self.prompts:
+            self.prompts.expect(prompts)
+
+    def batch(self, inputs: Arrays, prompts: Sequence[str]) -> Batch:
+        text, text_mask = self.prompts(prompts) if self.prompts else (None, None)
+        return {**inputs, "text": text, "text_mask": text_mask}
+
+    def forward(self, variables: Tree, batch: Batch, train: bool) -> tuple[Float[Array, "b y x"], Tree]:
+        mean, std = (np.array(self.normalisation[name], np.float32) for name in ("mean", "std"))
+        inputs = ((batch["image"] / 255 - mean) / std, batch["text"], batch["text_mask"])
+        logits, state = self.module.apply(
+            variables, *inputs, train=train, method="segment", mutable="batch_stats"
+        )
+        return logits, state["batch_stats"]
+
+    def augment(self, key: jax.Array, batch: Batch) -> Batch:
+        image, mask = random_zoom(
+            key, batch["image"], batch["mask"], self.settings.zoom_probability, _ZOOM_RANGE
+        )
+        return {**batch, "image": image, "mask": mask}
+
+    def loss(self, logits: Float[Array, "b y x"], batch: Batch) -> Float[Array, ""]:
+        return dice_bce_loss(logits, batch["mask"])
+
+
+def build(settings: L3SegSettings, seed: int, saved: SavedModel | None) -> L3SegModel:
+    sources = _sources(settings)
+    bases = {key: base for key, source in sources.items() if (base := load_base(key, source, saved))}
+    config = _config(settings, {key: base.module.config for key, base in bases.items()})
+    module = L3Seg(config, compute_dtype(settings.precision))
+    pretrained = {key: base.params for key, base in bases.items()}
+    variables = initial_variables(
+        lambda key: module.init(key, *_example(settings, 1)), pretrained, seed, saved
+    )
+
+    prompts = None
+    if settings.fusion:
+        tokenizer = None
+        if "text" in bases and saved:
+            tokenizer = Tokenizer.from_str((saved.folder / _TOKENIZER_FILE).read_text())
+        elif "text" in bases:
+            tokenizer = load_tokenizer(bases["text"].repository.folder)
+        prompts = PromptEncoder(Bert(config.text, module.dtype), variables["params"].pop("text"), tokenizer)
+
+    recorded = saved.description["preprocessing"] if saved else _normalisation(bases.get("vision"))
+    normalisation = {name: recorded[name] for name in ("mean", "std")}
+    records = {key: base.record for key, base in bases.items()}
+    return L3SegModel(module, settings, variables, prompts, normalisation, records)
+
+
+def measure(settings: L3SegSettings) -> dict[str, Any]:
+    encoders = {
+        key: _PUBLISHED.get(source) or build_module(fetch_base(key, source, weights=False)).config
+        for key, source in _sources(settings).items()
+        if source != RANDOM_TINY
+    }
+    # In bfloat16 the convolutions are direct, which is how they are counted everywhere.
+    module = L3Seg(_config(settings, encoders), jnp.bfloat16)
+    images, ids = _example(settings, _MEASURED_TOKENS)
+    variables = jax.eval_shape(module.init, jax.random.key(0), images, ids)
+    trainable, frozen = partition(variables["params"], module.trainable_mask(variables["params"]))
+
+    total = count_multiply_adds(module.apply, variables, images, ids)
+    vision = count_multiply_adds(lambda v: module.apply(v, method=lambda m: m.vision(images)), variables)
+    text = settings.fusion and count_multiply_adds(
+        lambda v: module.apply(v, ids, method="encode_text"), variables
+    )
+    return {
+        "trainable_parameters": count_parameters(trainable),
+        "frozen_parameters": count_parameters(frozen),
+        "image_size": settings.image_size,
+        "prompt_tokens": _MEASURED_TOKENS,
+        "multiply_adds": {
+            "total": total,
+            "vision": vision,
+            "text": int(text),
+            "decoder": total - vision - text,
+        },
+    }
+
+
+def _sources(settings: L3SegSettings) -> dict[str, str]:
+    return {"vision": settings.vision} | ({"text": settings.text} if settings.fusion else {})
+
+
+def _config(settings: L3SegSettings, encoders: dict[str, Any]) -> L3SegConfig:
+    vision, text = (encoders.get(key, _TINY[key]) for key in ("vision", "text"))
+    if not isinstance(vision, SwinConfig):
+        raise UserError(f"model.vision must be a Swin Transformer, and {settings.vision} is not.")
+    if not isinstance(text, BertConfig):
+        raise UserError(f"model.text must be a BERT or a DistilBERT, and {settings.text} is not.")
+    return L3SegConfig(vision, text, settings.projection, settings.rank, settings.fusion)
+
+
+def _example(settings: L3SegSettings, tokens: int) -> tuple[Array, Array]:
+    return jnp.zeros((1, settings.image_size, settings.image_size, 3)), jnp.zeros((1, tokens), jnp.int32)
+
+
+def _normalisation(vision: Base | None) -> dict[str, list[float]]:
+    """The encoder's own mean and deviation. Every published Swin has ImageNet's."""
+    if vision is None or not (file := vision.repository.folder / "preprocessor_config.json").is_file():
+        return _IMAGENET
+    published = read_json(file)
+    return {name: published.get(f"image_{name}", default) for name, default in _IMAGENET.items()}

@@ -1,0 +1,71 @@
+"""What the one loop, evaluator and data path need from a model."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Float, UInt8
+from PIL import Image
+
+from medseg_nn.masks import Tree
+
+Arrays = Mapping[str, np.ndarray]
+Batch = Mapping[str, Any]
+
+
+def stack(items: Sequence[Arrays]) -> Arrays:
+    return {name: np.stack([item[name] for item in items]) for name in items[0]}
+
+
+class Preprocessing(Protocol):
+    """Between an image's own size and the model's. Its `repr` keys the prepared data."""
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of the 8-bit `inputs`, and that of the `target` under the name `mask`."""
+
+    def inputs(self, image: Image.Image) -> Arrays: ...
+
+    def target(self, mask: Bool[np.ndarray, "h w"]) -> UInt8[np.ndarray, "y x"]: ...
+
+    def restore(
+        self, logits: Float[np.ndarray, "y x"], height: int, width: int
+    ) -> Float[np.ndarray, "h w"]: ...
+
+
+class Model(Protocol):
+    """`forward`, `augment` and `loss` are pure and run under `jit`; the rest runs on the host."""
+
+    @property
+    def preprocessing(self) -> Preprocessing: ...
+
+    @property
+    def uses_prompts(self) -> bool: ...
+
+    @property
+    def variables(self) -> Tree:
+        """The `params` and `batch_stats` that `forward` starts from."""
+
+    def trainable_mask(self) -> Tree: ...
+
+    def sourceless(self) -> Tree:
+        """Parameters that no base model supplies, which must be stored even if they are frozen."""
+
+    def description(self) -> dict[str, Any]:
+        """What it takes, beside the recipe and the stored parameters, to build this model again."""
+
+    def files(self) -> dict[str, str]:
+        """Further files for the model's folder, by name."""
+
+    def expect(self, prompts: Iterable[str]) -> None:
+        """Announce a job's prompts, so that bad ones fail early and all batches get one shape."""
+
+    def batch(self, inputs: Arrays, prompts: Sequence[str]) -> Batch:
+        """`inputs` with whatever frozen parts compute from them and from the prompts."""
+
+    def forward(self, variables: Tree, batch: Batch, train: bool) -> tuple[Float[Array, "b y x"], Tree]:
+        """Logits, and the new `batch_stats`."""
+
+    def augment(self, key: jax.Array, batch: Batch) -> Batch: ...
+
+    def loss(self, logits: Float[Array, "b y x"], batch: Batch) -> Float[Array, ""]: ...

@@ -1,0 +1,110 @@
+"""Recipes from YAML, with `--set` overrides."""
+
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from typing import Any
+
+import pydantic
+import yaml
+from etils import epath
+
+from medseg_jax.errors import UserError, suggest
+from medseg_jax.files import absolute
+from medseg_jax.settings import Folder, Recipe
+
+Flat = dict[str, Any]
+
+
+def built_in_recipes() -> dict[str, str]:
+    """Each built-in recipe's YAML, by name."""
+    files = (resources.files("medseg_jax") / "configs").iterdir()
+    texts = {f.name.removesuffix(".yaml"): f.read_text("utf-8") for f in files if f.name.endswith(".yaml")}
+    return dict(sorted(texts.items()))
+
+
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> Flat:
+    """`{"train": {"epochs": 1}}` as `{"train.epochs": 1}`."""
+    flat: Flat = {}
+    for key, value in nested.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def parse_overrides(assignments: Sequence[str]) -> Flat:
+    """Values stay text until their key's type is known, so a prompt such as `no` is never a boolean."""
+    overrides: Flat = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals:
+            raise UserError(f"--set {assignment} has no value. Write KEY=VALUE, as in train.epochs=10.")
+        overrides[key.strip()] = None if value == "null" else value
+    return overrides
+
+
+def load_recipe(source: str, overrides: Mapping[str, Any] | None = None) -> Recipe:
+    """A built-in recipe by name, or a YAML file."""
+    return _validate(_read(source, ()) | dict(overrides or {}))
+
+
+def override(recipe: Recipe, overrides: Mapping[str, Any]) -> Recipe:
+    return _validate(flatten(recipe.model_dump()) | dict(overrides))
+
+
+def with_folders(recipe: Recipe, paths: Sequence[str]) -> Recipe:
+    """The recipe on the data at `paths`, or else on its own. A folder that it lists keeps its settings."""
+    listed = {absolute(folder.path): folder for folder in recipe.data.folders}
+    chosen = dict.fromkeys(map(absolute, paths)) or listed
+    if not chosen:
+        raise UserError("There is no data to use. Give a folder with --data.")
+    folders = [listed.get(path, Folder(path="")).model_dump() | {"path": str(path)} for path in chosen]
+    return override(recipe, {"data.folders": folders})
+
+
+def to_yaml(recipe: Recipe) -> str:
+    return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def _read(source: str, descendants: tuple[str, ...]) -> Flat:
+    if source in descendants:
+        raise UserError(f"The recipe {source} extends itself.")
+    built_in = built_in_recipes()
+    if source not in built_in and not epath.Path(source).is_file():
+        raise UserError(f"{source} is neither a built-in recipe nor a file. {suggest(source, built_in)}")
+    try:
+        content = yaml.safe_load(built_in.get(source) or epath.Path(source).read_bytes())
+    except yaml.YAMLError as error:
+        raise UserError(f"{source} is not valid YAML: {error}") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{source} is not a recipe. It should hold keys, starting with `extends: l3seg`.")
+
+    if (parent := content.pop("extends", None)) is None:
+        return flatten(content)
+    parent = str(parent if str(parent) in built_in else absolute(epath.Path(source).parent / str(parent)))
+    return _read(parent, (*descendants, source)) | flatten(content)
+
+
+def _keys(section: type[pydantic.BaseModel], prefix: str = "") -> list[str]:
+    keys = []
+    for name, field in section.model_fields.items():
+        inner = field.annotation
+        is_section = isinstance(inner, type) and issubclass(inner, pydantic.BaseModel)
+        keys += _keys(inner, f"{prefix}{name}.") if is_section else [prefix + name]
+    return keys
+
+
+def _validate(flat: Flat) -> Recipe:
+    known = _keys(Recipe)
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        if key not in known:
+            raise UserError(f"{key} is not a setting. {suggest(key, known)}")
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = value
+    try:
+        return Recipe.model_validate(nested)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        if first["type"] == "missing":
+            raise UserError(f"The recipe lacks {key}. Set it, or begin with `extends: l3seg`.") from None
+        raise UserError(f"{key} cannot be {first['input']!r}: {first['msg'].lower()}.") from None

@@ -1,0 +1,34 @@
+"""Masks drawn over their images, in the L³Seg paper's colours."""
+
+import numpy as np
+from jaxtyping import Bool
+from PIL import Image
+
+CORRECT, MISSED, EXTRA = (255, 255, 0), (255, 0, 0), (0, 255, 0)
+_OPACITY = 0.45
+
+
+def thumbnail(image: Image.Image, longest_side: int) -> Image.Image:
+    small = image.copy()
+    small.thumbnail((longest_side, longest_side))
+    return small
+
+
+def draw_overlay(
+    image: Image.Image, prediction: Bool[np.ndarray, "h w"], truth: Bool[np.ndarray, "h w"] | None = None
+) -> Image.Image:
+    """The masks are scaled to `image`. Without a `truth`, the whole prediction is yellow."""
+
+    def scaled(mask: Bool[np.ndarray, "h w"]) -> Bool[np.ndarray, "y x"]:
+        return np.asarray(Image.fromarray(mask).resize(image.size, Image.Resampling.NEAREST))
+
+    predicted = scaled(prediction)
+    true = predicted if truth is None else scaled(truth)
+    pixels = np.array(image)
+    for region, colour in (
+        (predicted & true, CORRECT),
+        (true & ~predicted, MISSED),
+        (predicted & ~true, EXTRA),
+    ):
+        pixels[region] = (1 - _OPACITY) * pixels[region] + _OPACITY * np.array(colour)
+    return Image.fromarray(pixels)

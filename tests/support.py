@@ -1,0 +1,42 @@
+"""Helpers that many tests share."""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def shared(relative_path):
+    """A path in the reference material beside the checkout; skips the test where that is absent."""
+    path = SHARED / relative_path
+    if not path.exists():
+        pytest.skip(f"needs the reference material at ../shared/{relative_path}")
+    return path
+
+
+def relative_error(actual, expected):
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    assert actual.shape == expected.shape
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def randomised(tree, seed=0):
+    """Random non-zero float32 values in the shapes of `tree`, scaled to keep activations near 1."""
+    rng = np.random.default_rng(seed)
+
+    def draw(path, leaf):
+        name, noise = path[-1].key, rng.standard_normal(leaf.shape, np.float32)
+        if name in ("scale", "var", "alpha"):
+            values = np.exp(0.2 * noise)
+        elif name == "logit_scale":
+            values = np.log(10) + 0.2 * noise
+        elif name in ("b", "b_gamma", "b_beta") or len(leaf.shape) < 2:
+            values = 0.1 * noise
+        else:
+            values = noise / np.sqrt(np.prod(leaf.shape[:-1]))
+        return np.asarray(values, np.float32)
+
+    return jax.tree.map_with_path(draw, tree)
