@@ -76,8 +76,8 @@ class _Unpickler(pickle.Unpickler):
             case "torch", _ if name in _STORAGE_TYPES:
                 return name
         raise ConversionError(
-            f"it asks to run {f'{module}.{name}'[:100]!r}, and only tensors and plain containers are admitted. "
-            "If you trust it, load it in PyTorch and save its state_dict alone"
+            f"it asks to run {f'{module}.{name}'[:100]!r}, and only tensors and plain containers are "
+            "admitted. If you trust it, load it in PyTorch and save its state_dict alone"
         )
 
     def persistent_load(self, pid: Any) -> _Storage:

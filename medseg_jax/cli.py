@@ -140,11 +140,10 @@ def _parse(overrides: Sequence[str] | None) -> dict[str, Any]:
 
 def _print_scores(section: "Section") -> None:
     print(f"{section.title}: {section.metrics['n']} images")
-    print(f"  {'prompts':<10}{'Dice pooled':>13}{'per image':>11}{'IoU pooled':>13}{'per image':>11}")
-    for name, m in {"as given": section.metrics, **section.controls}.items():
-        print(
-            f"  {name:<10}{m['dice_pooled']:13.4f}{m['dice_mean']:11.4f}{m['iou_pooled']:13.4f}{m['iou_mean']:11.4f}"
-        )
+    keys = ("dice_pooled", "dice_mean", "iou_pooled", "iou_mean")
+    print(f"  {'prompts':<9}", *(f"{key:>12}" for key in keys))
+    for name, metrics in {"as given": section.metrics, **section.controls}.items():
+        print(f"  {name:<9}", *(f"{metrics[key]:12.4f}" for key in keys))
 
 
 def _outline(facts: Mapping[str, Any], indent: str = "") -> list[str]:

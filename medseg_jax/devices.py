@@ -19,7 +19,7 @@ def describe_devices() -> str:
 
 def data_mesh() -> Mesh:
     """All devices, along one axis over which batches are split."""
-    cpu_by_choice = jax.config.jax_platforms or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    cpu_by_choice = jax.config.values["jax_platforms"] or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if jax.default_backend() == "cpu" and os.path.exists(_NVIDIA_DRIVER) and not cpu_by_choice:
         raise UserError(
             "This machine has an NVIDIA GPU that JAX cannot use. Run `pip install '.[cuda]'` in the "

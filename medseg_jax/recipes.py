@@ -87,8 +87,10 @@ def _keys(section: type[pydantic.BaseModel], prefix: str = "") -> list[str]:
     keys = []
     for name, field in section.model_fields.items():
         inner = field.annotation
-        is_section = isinstance(inner, type) and issubclass(inner, pydantic.BaseModel)
-        keys += _keys(inner, f"{prefix}{name}.") if is_section else [prefix + name]
+        if isinstance(inner, type) and issubclass(inner, pydantic.BaseModel):
+            keys += _keys(inner, f"{prefix}{name}.")
+        else:
+            keys.append(prefix + name)
     return keys
 
 

@@ -38,8 +38,8 @@ def save_model(
     variables = flatten_dict(merge({"params": model.sourceless()}, trained), sep="/")
     tensors = {path: np.asarray(leaf, order="C") for path, leaf in variables.items()}
     write_atomically(folder / _WEIGHTS, safetensors.numpy.save(tensors))
-    for name, content in model.files().items():
-        write_atomically(folder / name, content)
+    for name, text in model.files().items():
+        write_atomically(folder / name, text)
 
     description = model.description()
     # A base in a folder is recorded by its absolute path, so the model loads from any directory.
@@ -52,9 +52,9 @@ def save_model(
     write_json(folder / _DESCRIPTION, content | {"seen": seen})
 
 
-def read_saved_model(path: PathLike) -> SavedModel:
-    """`path` is a model's folder, or a run, which stands for its best model."""
-    path = absolute(path)
+def read_saved_model(location: PathLike) -> SavedModel:
+    """`location` is a model's folder, or a run, which stands for its best model."""
+    path = absolute(location)
     folder = next((f for f in (path, path / "model") if (f / _DESCRIPTION).is_file()), None)
     if folder is None:
         raise UserError(

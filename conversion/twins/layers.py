@@ -35,7 +35,8 @@ class AdaptedLinear(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, adapter: Adapter, base: nn.Linear | None = None) -> None:
         super().__init__()
-        self.weight, self.bias = (base.weight, base.bias) if base else (None, None)
+        self.weight: Tensor | None = base.weight if base else None
+        self.bias: Tensor | None = base.bias if base else None
         self.kind, self.outputs = adapter.kind, outputs
         factors = L3Factors if adapter.kind == "l3" else LoRAFactors
         self.add_module(adapter.kind, factors(inputs, outputs, adapter.rank))

@@ -36,14 +36,14 @@ def predict(
     inputs: Sequence[str],
     texts: Sequence[str],
     table: str | None,
-    out: PathLike,
+    destination: PathLike,
     probabilities: bool,
     overrides: Mapping[str, Any],
 ) -> Outcome:
     """Write a mask for each image and prompt. An unreadable image is reported, and the rest go on."""
     if texts and table:
         raise UserError("Give either --text or --prompts, not both.")
-    images, out = _list_images(inputs), absolute(out)
+    images, out = _list_images(inputs), absolute(destination)
     prompts = prompts_from_table(absolute(table), images) if table else {}
     segmenter = load(run, overrides)
     if not table:

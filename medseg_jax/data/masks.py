@@ -27,7 +27,7 @@ def read_mask(path: epath.Path, label: str | None = None) -> Bool[np.ndarray, "h
         labels = [value for value in values if value.any()]
         if len(labels) > 1:
             raise _several_labels(path, labels)
-        return pixels.any(-1)
+        return _distance(pixels, np.zeros(1)) > 0
 
     brightness = pixels.max(-1)
     foreground = brightness > brightness.max() / 2

@@ -30,8 +30,8 @@ def draw_phantom(
         outline = rng.uniform(0.11, 0.15) * (1 + 0.12 * np.cos(2 * angle) + 0.06 * np.sin(3 * angle))
         depth = np.hypot(rows - row, columns - column) / outline
         masks[kind] = depth < 1
-        level = {"bright": 0.8, "dark": 0.12, "ring": np.where(depth > 0.65, 0.85, 0.2)}[kind]
-        scan = np.where(masks[kind], level, scan)
+        rim, core = {"bright": (0.8, 0.8), "dark": (0.12, 0.12), "ring": (0.85, 0.2)}[kind]
+        scan = np.where(masks[kind], np.where(depth > 0.65, rim, core), scan)
     scan = ndimage.gaussian_filter(scan * rng.gamma(30, 1 / 30, scan.shape), 0.7)
     return (scan.clip(0, 1) * 255).astype(np.uint8), masks
 

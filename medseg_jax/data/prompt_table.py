@@ -17,7 +17,8 @@ def prompts_from_table(table: epath.Path, images: Sequence[epath.Path]) -> dict[
     for row in read_table(table):
         rows[posixpath.normpath(fold(row.cells["image"]).replace("\\", "/"))].append(row)
 
-    prompts, claimed = {}, {}
+    prompts = {}
+    claimed: dict[str, epath.Path] = {}
     for image in images:
         endings = [posixpath.join(*image.parts[start:]) for start in range(len(image.parts))]
         # QaTa-COV19's tables name the mask.

@@ -55,7 +55,7 @@ class PackedMask:
         return np.unpackbits(bits, count=self.height * self.width).reshape(self.height, self.width).view(bool)
 
 
-class PreparedCases(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+class PreparedCases(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
     """Prompts and splits stay outside, so changing them prepares nothing again."""
 
     name = "prepared_cases"

@@ -8,6 +8,7 @@ import flax.linen as nn
 import numpy as np
 from flax.traverse_util import flatten_dict
 
+from conversion import ConversionError
 from conversion.pretrained import load_repository
 from conversion.sources import DownloadError, Repository, fetch
 from medseg_jax.errors import UserError
@@ -31,9 +32,11 @@ def fetch_base(key: str, source: str, revision: str | None = None, *, weights: b
         return fetch(source, revision, weights=weights)
     except DownloadError as error:
         raise UserError(
-            f"{error.problem} On a machine that reaches the hub, run `hf download {source} --local-dir FOLDER`, "
-            f"then add --set model.{key}=FOLDER."
+            f"{error.problem} On a machine that reaches the hub, run "
+            f"`hf download {source} --local-dir FOLDER`, then add --set model.{key}=FOLDER."
         ) from error
+    except ConversionError as error:
+        raise UserError(f"{error} Point to it with --set model.{key}=FOLDER.") from error
 
 
 def load_base(key: str, source: str, saved: SavedModel | None) -> Base | None:

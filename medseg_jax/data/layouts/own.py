@@ -1,7 +1,5 @@
 """A user's own data: a table of cases, or just the folders `images/` and `masks/`."""
 
-import contextlib
-
 from etils import epath
 
 from medseg_jax.data.case import Case
@@ -54,12 +52,17 @@ def read_paired_folders(root: epath.Path, level: str) -> list[Case]:
 
 
 def _only_table(root: epath.Path) -> list[Row] | None:
-    tables = {}
+    """Tables without an image column are passed over, unless no other has one."""
+    tables, refusals = {}, []
     for path in filter(is_table, children(root)):
-        with contextlib.suppress(NoHeaderError):
+        try:
             tables[path.name] = read_table(path)
+        except NoHeaderError as refusal:
+            refusals.append(refusal)
     if len(tables) > 1:
         raise UserError(f"{root} holds several tables ({', '.join(tables)}). Give --data the one to use.")
+    if refusals and not tables:
+        raise UserError(f"{refusals[0]} If it has nothing to do with prompts or splits, move it out.")
     return next(iter(tables.values()), None)
 
 

@@ -1,0 +1,35 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+# Before JAX is imported: tests stay out of the user's cache, and share what they compile.
+_CACHE = tempfile.TemporaryDirectory(prefix="medseg-tests-")
+os.environ["MEDSEG_CACHE"] = _CACHE.name
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(_CACHE.name, "compiled"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# GPUs would otherwise multiply float32 in TF32, which is too coarse for parity.
+os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def medseg(capsys):
+    """Runs the command in this process. Returns its output or, with `fails`, its one error message."""
+    from medseg_jax import cli
+
+    def run(*arguments, fails=False):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ending:
+            cli.run([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        assert bool(ending.value.code) == fails, err
+        if fails:
+            assert err.count("Error: ") == 1
+        return err.partition("Error: ")[2] if fails else out
+
+    return run

@@ -1,0 +1,81 @@
+"""Loading is strict, and each failure names its cause."""
+
+import json
+
+import huggingface_hub
+import jax
+import numpy as np
+import pytest
+import torch
+
+from conversion import ConversionError, load_pretrained
+from tests import repositories
+
+WEIGHT = "distilbert.transformer.layer.1.ffn.lin1.weight"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return repositories.write_small_distilbert(tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda state: state.pop(WEIGHT), r"1 missing tensor \(transformer.layer.1.ffn.lin1.weight\)"),
+        (lambda state: state.update(surplus=torch.ones(1)), r"1 unexpected tensor \(surplus\)"),
+        (lambda state: state.update({WEIGHT: state[WEIGHT].T}), r"is \(24, 40\), not \(40, 24\)"),
+    ],
+)
+def test_tensors_must_match_the_architecture(folder, change, message):
+    state = torch.load(folder / "pytorch_model.bin")
+    change(state)
+    torch.save(state, folder / "pytorch_model.bin")
+    with pytest.raises(ConversionError, match=message):
+        load_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"model_type": "gpt2"}, "gpt2"), ({"activation": "relu"}, "sets activation to 'relu'")],
+)
+def test_an_unsupported_architecture_is_refused(folder, change, message):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | change))
+    with pytest.raises(ConversionError, match=message):
+        load_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS pointer"),
+        (b"<!DOCTYPE html><title>403</title>", "a web page"),
+    ],
+)
+def test_failed_downloads_are_recognised(folder, content, message):
+    (folder / "pytorch_model.bin").write_bytes(content)
+    with pytest.raises(ConversionError, match=message):
+        load_pretrained(folder)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_sharded_sixteen_bit_safetensors_equal_the_pickle(tmp_path, dtype):
+    model = repositories.small_distilbert().to(dtype)
+    model.save_pretrained(tmp_path / "sharded", max_shard_size="10KB")
+    assert (tmp_path / "sharded" / "model.safetensors.index.json").exists()
+    expected = load_pretrained(repositories.save_as_pickle(model.float(), tmp_path / "pickled"))[1]
+    jax.tree.map(np.testing.assert_array_equal, load_pretrained(tmp_path / "sharded")[1], expected)
+
+
+def test_a_hub_model_published_only_as_a_pickle_is_fetched(folder, tmp_path, monkeypatch):
+    def snapshot_download(name, revision, allow_patterns):
+        target = tmp_path / "snapshot"
+        target.mkdir(exist_ok=True)
+        for file in (file for pattern in allow_patterns for file in folder.glob(pattern)):
+            (target / file.name).write_bytes(file.read_bytes())
+        return str(target)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    assert load_pretrained("some-lab/some-model")[0].config.width == 24

@@ -1,0 +1,105 @@
+import contextlib
+import os
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from conversion import ConversionError, read_tensors
+
+DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.uint8, torch.bool]
+both_formats = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
+
+
+@pytest.fixture(scope="module")
+def new_file(tmp_path_factory):
+    """Tensors map their file, so each case needs a file of its own."""
+    return lambda: tmp_path_factory.mktemp("pickle") / "weights.pth"
+
+
+def save(content, path, zipped, **options):
+    torch.save(content, path, _use_new_zipfile_serialization=zipped, **options)
+    return path
+
+
+@both_formats
+@given(
+    shape=st.lists(st.integers(0, 5), max_size=4),
+    dtype=st.sampled_from(DTYPES),
+    protocol=st.sampled_from([2, 4]),
+)
+def test_it_reads_what_torch_saves(new_file, zipped, shape, dtype, protocol):
+    tensor = (torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 9).to(dtype)
+    tensors = {"plain": tensor, "reversed axes": tensor.permute(tuple(reversed(range(len(shape)))))}
+    tensors |= {"strided": tensor.flatten()[1::2], "broadcast": tensor.expand(2, *shape)}
+    read = read_tensors(save(tensors, new_file(), zipped, pickle_protocol=protocol))
+    assert read.keys() == tensors.keys()
+    for name, expected in tensors.items():
+        assert read[name].dtype.name == str(dtype).removeprefix("torch.")
+        np.testing.assert_array_equal(read[name].astype(np.float64), expected.double().numpy(), strict=True)
+
+
+@both_formats
+def test_nested_containers_give_dotted_names(new_file, zipped):
+    loop = [torch.nn.Parameter(torch.ones(2))]
+    loop.append(loop)
+    content = {"model": torch.nn.Linear(2, 3).state_dict(), "epoch": 4, "extra": loop}
+    assert list(read_tensors(save(content, new_file(), zipped))) == ["model.weight", "model.bias", "extra.0"]
+
+
+@both_formats
+def test_nothing_in_the_file_runs(new_file, zipped):
+    path = new_file()
+
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(path.parent / "ran"),)
+
+    with pytest.raises(ConversionError, match=r"asks to run '\w+\.mkdir'"):
+        read_tensors(save({"weight": torch.ones(1), "hook": MakesFolder()}, path, zipped))
+    assert not (path.parent / "ran").exists()
+
+
+@both_formats
+@given(share=st.floats(0.01, 0.99))
+def test_a_truncated_file_is_refused(new_file, zipped, share):
+    path = save({"weight": torch.ones(500)}, new_file(), zipped)
+    path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
+    with pytest.raises(ConversionError, match="truncated or damaged"):
+        read_tensors(path)
+
+
+@both_formats
+@settings(max_examples=150)
+@given(edits=st.lists(st.tuples(st.integers(0, 599), st.integers(0, 255)), min_size=1, max_size=4))
+def test_damaged_bytes_give_our_error_or_tensors_within_the_file(new_file, zipped, edits):
+    path = save({"a": torch.ones(100), "b": torch.ones(4, 5).T}, new_file(), zipped)
+    content = bytearray(path.read_bytes())
+    for position, value in edits:
+        content[position] = value
+    path.write_bytes(content)
+    with contextlib.suppress(ConversionError):
+        assert all(np.array(tensor).nbytes < 2**28 for tensor in read_tensors(path).values())
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"\x80\x04\x8e" + (2**60).to_bytes(8, "little") + b".",
+        b"\x80\x02Nr" + (2**32 - 1).to_bytes(4, "little") + b".",
+        pickle.dumps({"a": 1}),
+    ],
+    ids=["endless string", "endless memo", "plain pickle"],
+)
+def test_absurd_claims_are_refused(new_file, content):
+    (path := new_file()).write_bytes(content)
+    with pytest.raises(ConversionError):
+        read_tensors(path)
+
+
+def test_a_tensor_far_larger_than_its_storage_is_refused(new_file):
+    with pytest.raises(ConversionError, match="larger than its storage"):
+        read_tensors(save({"weight": torch.ones(1).expand(10**6, 10**6)}, new_file(), True))

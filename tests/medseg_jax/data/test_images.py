@@ -1,0 +1,107 @@
+import numpy as np
+import pytest
+from etils import epath
+from PIL import Image
+
+from medseg_jax import UserError
+from medseg_jax.data import images
+from medseg_jax.data.masks import read_mask
+from tests.support import shared
+
+GREY = np.random.default_rng(0).integers(0, 256, (20, 30), dtype=np.uint8)
+ROWS, COLUMNS = np.mgrid[:64, :96]
+LEFT, RIGHT = np.hypot(ROWS - 30, COLUMNS - 25) < 15, np.hypot(ROWS - 34, COLUMNS - 70) < 12
+
+
+def saved(tmp_path, image, name="file.png", **options):
+    (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(tmp_path / name, **options)
+    return epath.Path(tmp_path / name)
+
+
+def paint(*layers):
+    return sum(np.multiply.outer(mask, value) for mask, value in layers).astype(np.uint8)
+
+
+def with_palette(indices, palette):
+    image = Image.fromarray(indices.astype(np.uint8), "P")
+    image.putpalette(palette)
+    return image
+
+
+@pytest.mark.parametrize(
+    ("image", "name"),
+    [
+        *((Image.fromarray(GREY).convert(mode), "a.png") for mode in ("L", "LA", "P", "RGB", "RGBA")),
+        (GREY, "a.BMP"),
+        (GREY.astype(np.uint16) * 257, "a.png"),
+        (np.rint(GREY * (4095 / 255)).astype(np.uint16), "a.tif"),
+        (GREY.astype(np.uint16), "a.png"),
+        (GREY.astype(np.float32) / 255, "a.tiff"),
+    ],
+)
+def test_every_lossless_form_gives_the_same_pixels(tmp_path, image, name):
+    np.testing.assert_array_equal(images.read_image(saved(tmp_path, image, name)), np.dstack([GREY] * 3))
+
+
+def test_unusable_images_are_named(tmp_path, monkeypatch):
+    path = saved(tmp_path, GREY)
+    path.write_bytes(path.read_bytes()[:200])
+    with pytest.raises(UserError, match=r"file\.png cannot be read"):
+        images.read_image(path)
+    with pytest.raises(UserError, match="several frames"):
+        images.read_image(
+            saved(tmp_path, GREY, "a.tif", save_all=True, append_images=[Image.fromarray(GREY)])
+        )
+    monkeypatch.setattr(images, "MAX_PIXELS", 100)
+    with pytest.raises(UserError, match="megapixels"):
+        images.read_image(saved(tmp_path, GREY))
+
+
+@pytest.mark.parametrize(
+    ("mask", "name"),
+    [
+        (LEFT, "m.png"),
+        (paint((LEFT, 1)), "m.png"),
+        (paint((LEFT, 255)), "m.bmp"),
+        (paint((LEFT, 255)), "m.jpg"),
+        (LEFT.astype(np.uint16) * 65535, "m.png"),
+        (LEFT.astype(np.float32), "m.tif"),
+        (paint((LEFT, (255, 0, 0))), "m.png"),
+        (paint((LEFT, (0, 0, 0, 255))), "m.png"),
+        (paint((LEFT, (255, 255, 255, 0)), (LEFT | ~LEFT, (0, 0, 0, 255))), "m.png"),
+        (with_palette(LEFT, [0, 0, 0, 128, 0, 0]), "m.png"),
+        (with_palette(~LEFT, [255, 255, 255, 0, 0, 0]), "m.png"),
+    ],
+)
+def test_every_form_of_a_mask_gives_the_same_mask(tmp_path, mask, name):
+    np.testing.assert_array_equal(read_mask(saved(tmp_path, mask, name)), LEFT)
+
+
+def test_soft_edges_and_empty_masks_are_ordinary(tmp_path):
+    soft = Image.fromarray(paint((LEFT, 255))).resize((384, 256), Image.Resampling.BICUBIC)
+    assert read_mask(saved(tmp_path, soft)).mean() == pytest.approx(LEFT.mean(), rel=0.02)
+    assert not read_mask(saved(tmp_path, paint((LEFT, 0)), "m.jpg")).any()
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "name", "label"),
+    [
+        (1, 2, "m.png", "1"),
+        (1, 255, "m.png", "1"),
+        (128, 255, "m.jpg", "128"),
+        ((0, 0, 255), (0, 255, 0), "m.png", "blue"),
+        ((0, 0, 255), (0, 255, 0), "m.jpg", "#0000ff"),
+    ],
+)
+def test_several_labels_need_a_choice(tmp_path, left, right, name, label):
+    path = saved(tmp_path, paint((LEFT, left), (RIGHT, right)), name, quality=95, subsampling=0)
+    with pytest.raises(UserError, match="several labels"):
+        read_mask(path)
+    np.testing.assert_array_equal(read_mask(path, label), LEFT)
+
+
+def test_real_jpeg_masks_are_thresholded():
+    for path in sorted(shared("data/kvasir-seg/masks").iterdir())[::10]:
+        np.testing.assert_array_equal(
+            read_mask(epath.Path(path)), np.asarray(Image.open(path).convert("L")) > 127
+        )

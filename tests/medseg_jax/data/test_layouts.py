@@ -1,0 +1,128 @@
+import collections
+import json
+import shutil
+
+import numpy as np
+import openpyxl
+import pytest
+from PIL import Image
+
+from medseg_jax import UserError
+from medseg_jax.data.layouts import read_cases
+from medseg_jax.settings import DataSettings, Folder
+from tests.support import shared
+
+EXPECTED = [
+    ("a", "masks/a.png", ("one cyst, at the left",), "train"),
+    ("b", "masks/b.png", ("lésion",), "val"),
+]
+CLEAN = """image,mask,text,split
+images/a.png,masks/a.png,"one cyst, at the left",train
+images/b.png,masks/b.png,lésion,val
+"""
+
+
+def read(path, **settings):
+    return read_cases(Folder(path=str(path)), DataSettings(**settings))
+
+
+def summary(folder):
+    return [(c.name, str(c.masks[0].relative_to(folder)), c.prompts, c.split) for c in read(folder)]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name in ("images/a.png", "images/b.png", "masks/a.png", "masks/b.png"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.fromarray(np.zeros((4, 4), np.uint8)).save(tmp_path / name)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        "Scans of 2026, by ward\n\n" + CLEAN.replace("\n", "\n,,,\n\n"),
+        CLEAN.replace("images/", "Images\\").replace("é", "e\u0301"),
+        " Image ;Mask;PROMPT;Split\nA.PNG;a.png;one cyst, at the left ;Training\nb;b;lésion;VALIDATION",
+        "notes\tfile_name\ttext\tsplit\nx\ta.png\tone cyst, at the left\ttrain\n\tb.png\tlésion\tval\n",
+    ],
+)
+def test_a_table_reads_the_same_however_it_was_saved(folder, table):
+    (folder / "Prompts.CSV").write_bytes(table.encode())
+    assert summary(folder) == EXPECTED
+
+
+def test_a_workbook_reads_like_a_text_table(folder):
+    workbook = openpyxl.Workbook()
+    sheet = workbook.create_sheet()
+    for row in (["Title"], [], ["Image", "Description", "Split"], *((n, p[0], s) for n, _, p, s in EXPECTED)):
+        sheet.append(row)
+    workbook.save(folder / "table.xlsx")
+    assert summary(folder) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        (CLEAN.replace('"', "").encode(), "row 2 has more cells"),
+        (CLEAN.replace('left"', "left").encode(), "unclosed quotation mark"),
+        (CLEAN.encode("latin-1"), "not UTF-8"),
+        (CLEAN.replace("images/b", "images/c").encode(), "row 3: the image 'images/c.png' is not in"),
+        (CLEAN.replace(",val", ",").encode(), "row 3: the split is ''"),
+        (CLEAN.replace("split", "prompt").encode(), "several text columns"),
+        (CLEAN.replace("masks/a", "images/a").encode(), "the same file"),
+        (CLEAN.replace("image,", "scan,").encode(), "no header row"),
+    ],
+)
+def test_an_ambiguous_table_is_refused_with_the_cause(folder, table, message):
+    (folder / "prompts.csv").write_bytes(table)
+    with pytest.raises(UserError, match=message):
+        read(folder)
+
+
+def test_paired_folders_take_one_prompt_for_all(folder):
+    (folder / "images/._a.png").write_text("left by macOS")
+    assert [(case.name, case.prompts) for case in read(folder, text="cyst")] == [
+        ("a", ("cyst",)),
+        ("b", ("cyst",)),
+    ]
+    (folder / "masks/b.png").unlink()
+    with pytest.raises(UserError, match=r"b\.png has no mask"):
+        read(folder)
+
+
+def test_busi_in_medvlsms_own_layout(folder):
+    for kind in ("images", "masks"):
+        shutil.move(folder / kind / "a.png", folder / kind / "7_benign.png")
+    entry = {
+        "img_name": "7_benign.png",
+        "mask_name": "7_benign.png",
+        "prompts": {"p4": "few", "p6": ["x", "y"]},
+    }
+    (folder / "anns").mkdir()
+    (folder / "anns/test.json").write_text(json.dumps([entry]))
+    assert summary(folder) == [("7_benign", "masks/7_benign.png", ("x", "y"), "test")]
+    assert read(folder, prompts="part_a")[0].prompts == ("few",)
+
+
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [
+        ("busi", {"train": 624, "val": 78, "test": 78}),
+        ("kvasir-seg", {"train": 800, "val": 100, "test": 100}),
+        ("qata-cov19", {"train": 900, "test": 200}),
+    ],
+)
+def test_the_published_data_sets(name, counts):
+    full, part = (read(shared(f"data/{name}"), prompts=level) for level in ("full", "part_a"))
+    assert collections.Counter(case.split for case in full) == counts
+    assert len({case.image for case in full}) == len(full)
+    assert not any("left" in case.prompts[0] for case in part) and any(
+        "left" in case.prompts[0] for case in full
+    )
+    if name == "busi":
+        assert collections.Counter(len(case.masks) for case in full) == {1: 763, 2: 16, 3: 1}
+    if name == "qata-cov19":
+        assert all((case.patient is None) == case.name.startswith("covid_") for case in full)

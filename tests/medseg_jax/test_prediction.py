@@ -1,0 +1,151 @@
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from monai.metrics import compute_dice, compute_iou
+from PIL import Image
+
+import medseg_jax
+from medseg_jax.metrics import Overlap, summarise
+from tests.support import relative_error
+
+PROMPT = "the bright lesion"
+
+
+@pytest.fixture(scope="module")
+def segmenter(trained_run):
+    return medseg_jax.load(trained_run)
+
+
+def read_csv(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def test_metrics_match_monai():
+    rng = np.random.default_rng(0)
+    predictions, truths = rng.random((2, 6, 1, 12, 12)) > rng.random((2, 6, 1, 1, 1))
+    predictions[:2], truths[1:3] = False, False
+    metrics = summarise([Overlap.of(*pair) for pair in zip(predictions, truths, strict=True)])
+    for name, compute in (("dice", compute_dice), ("iou", compute_iou)):
+        tensors = [torch.tensor(masks) for masks in (predictions, truths)]
+        assert metrics[f"{name}_mean"] == pytest.approx(compute(*tensors, ignore_empty=False).mean().item())
+        pooled = compute(*(tensor.reshape(1, 1, -1, 12) for tensor in tensors))
+        assert metrics[f"{name}_pooled"] == pytest.approx(pooled.item())
+
+
+def test_eval_scores_the_masks_that_predict_writes(medseg, trained_run, phantoms, tmp_path):
+    medseg(
+        "eval",
+        trained_run,
+        "--data",
+        phantoms,
+        "--split",
+        "val,test",
+        "--controls",
+        "--out",
+        tmp_path / "scores",
+    )
+    rows = read_csv(tmp_path / "scores/per_image.csv")
+    images = [phantoms / "images" / f"{row['name']}.png" for row in rows]
+    medseg("predict", trained_run, *images, "--prompts", phantoms / "prompts.csv", "--out", tmp_path)
+
+    pairs = [
+        [np.asarray(Image.open(f / image.name)) for f in (tmp_path, phantoms / "masks")] for image in images
+    ]
+    assert {value for prediction, _ in pairs for value in np.unique(prediction)} == {0, 255}
+    expected = summarise([Overlap.of(prediction > 0, truth > 0) for prediction, truth in pairs])
+    metrics = json.loads((tmp_path / "scores/metrics.json").read_text())
+    assert metrics["n"] == 19 and metrics["controls"].keys() == {"empty", "shuffled"}
+    assert {key: metrics[key] for key in expected} == expected
+
+
+def test_a_result_depends_on_neither_its_batch_nor_the_prompt_bucket(trained_run, phantoms):
+    segmenter = medseg_jax.load(trained_run)
+    images = [Image.open(path).convert("RGB") for path in sorted(phantoms.glob("images/test*"))[:2]]
+    alone = segmenter.logits(images[0], PROMPT)
+    requests = [segmenter.request(images[0], PROMPT), segmenter.request(images[1], "dark " * 40)]
+    assert relative_error(next(segmenter.stream(requests, 8))[1], alone) < 1e-5
+
+
+def test_a_prompt_is_encoded_once_and_never_cut(segmenter, monkeypatch):
+    encoder, calls = segmenter.model.prompts, []
+    apply = encoder._apply
+    monkeypatch.setattr(encoder, "_apply", lambda *arguments: calls.append(1) or apply(*arguments))
+    for _ in range(2):
+        assert encoder(["word " * 30] * 3)[1].sum() == 3 * 31
+    assert len(calls) == 1
+    with pytest.raises(medseg_jax.UserError, match="longer than the 512 tokens"):
+        encoder(["word " * 600])
+
+
+def test_paths_pillow_images_and_arrays_agree(segmenter, phantoms):
+    path = phantoms / "images/test_000.png"
+    expected, grey = segmenter.logits(path, PROMPT), np.asarray(Image.open(path))
+    for image in (str(path), Image.open(path), grey, grey.astype(np.uint16) * 257, np.dstack([grey] * 3)):
+        np.testing.assert_array_equal(segmenter.logits(image, PROMPT), expected)
+    with pytest.raises(medseg_jax.UserError, match="height × width"):
+        segmenter.predict(np.zeros((3, 64, 64)), PROMPT)
+    with pytest.raises(medseg_jax.UserError, match="needs a prompt"):
+        segmenter.predict(path)
+
+
+def test_predict_goes_past_a_broken_file_and_keeps_every_result_apart(
+    medseg, trained_run, phantoms, tmp_path
+):
+    scans, scan = tmp_path / "scans", Image.open(phantoms / "images/test_000.png").resize((90, 50))
+    scans.mkdir()
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    scan.save(scans / "a.png")
+    scan.save(scans / "a.JPG", exif=exif)
+    (scans / "broken.png").write_text("not an image")
+
+    texts = ["--text", PROMPT, "../<b>dark</b>"]
+    message = medseg(
+        "predict", trained_run, scans, *texts, "--probabilities", "--out", tmp_path / "out", fails=True
+    )
+    assert "broken.png" in message
+    for folder in ("1-the-bright-lesion", "2-b-dark-b", "overlays/2-b-dark-b", "probabilities/2-b-dark-b"):
+        sizes = {path.name: Image.open(path).size for path in (tmp_path / "out" / folder).iterdir()}
+        assert sizes == {"a.png.png": (90, 50), "a.JPG.png": (50, 90)}
+
+
+def test_predict_overwrites_only_its_own_results(medseg, trained_run, phantoms, tmp_path):
+    data = shutil.copytree(phantoms, tmp_path / "data")
+    command = ["predict", trained_run, data / "images/test_000.png", "--text", PROMPT, "--out"]
+    for folder in ("images", "masks"):
+        assert "not an earlier prediction" in medseg(*command, data / folder, fails=True)
+        assert (data / folder / "test_000.png").read_bytes() == (
+            phantoms / folder / "test_000.png"
+        ).read_bytes()
+    for _ in range(2):
+        assert "1 mask" in medseg(*command, tmp_path / "out")
+
+
+def test_prompts_stay_text_and_unseen_images_are_the_test_split(medseg, trained_run, phantoms, tmp_path):
+    rows = [("train_000", "x"), ("test_000", "<b>x</b>"), ("test_001", "=1+1")]
+    lines = [f"{phantoms}/images/{name}.png,{phantoms}/masks/{name}.png,{text}" for name, text in rows]
+    (tmp_path / "mine.csv").write_text("\n".join(["image,mask,text", *lines]))
+    medseg("eval", trained_run, "--data", tmp_path / "mine.csv", "--out", tmp_path / "out")
+    assert [row["prompt"] for row in read_csv(tmp_path / "out/per_image.csv")] == ["<b>x</b>", "'=1+1"]
+    page = (tmp_path / "out/report.html").read_text("utf-8")
+    assert "&lt;b&gt;x&lt;/b&gt;" in page and "<b>x" not in page and 'src="http' not in page
+
+
+def test_a_model_folder_is_portable_and_versioned(medseg, segmenter, trained_run, phantoms, tmp_path):
+    moved, image = (
+        shutil.copytree(trained_run / "model", tmp_path / "moved"),
+        phantoms / "images/test_000.png",
+    )
+    np.testing.assert_array_equal(
+        medseg_jax.load(moved).logits(image, PROMPT), segmenter.logits(image, PROMPT)
+    )
+    with pytest.raises(medseg_jax.UserError, match="rank was fixed"):
+        medseg_jax.load(moved, {"model.rank": 4})
+    description = json.loads((moved / "model.json").read_text("utf-8"))
+    (moved / "model.json").write_text(json.dumps(description | {"format_version": 99}))
+    assert "has format 99" in medseg("eval", moved, "--data", phantoms, fails=True)

@@ -1,0 +1,68 @@
+import json
+
+import pytest
+
+from medseg_jax import UserError
+from medseg_jax.cli import spread_values
+from medseg_jax.recipes import built_in_recipes, load_recipe, parse_overrides, to_yaml, with_folders
+
+
+@pytest.mark.parametrize("name", built_in_recipes())
+def test_a_recipe_survives_being_written_and_read(name, tmp_path):
+    recipe = load_recipe(name, {"data.text": "no: ${x} # é"})
+    (tmp_path / "config.yaml").write_text(to_yaml(recipe), "utf-8")
+    assert load_recipe(str(tmp_path / "config.yaml")) == recipe
+
+
+def test_overrides_take_their_keys_type():
+    assignments = ["data.text=no", "train.learning_rate=1e-4", "model.fusion=false", "train.patience=null"]
+    recipe = load_recipe("l3seg", parse_overrides(assignments))
+    assert (recipe.data.text, recipe.train.learning_rate) == ("no", 1e-4)
+    assert (recipe.model.fusion, recipe.train.patience) == (False, None)
+
+
+@pytest.mark.parametrize(
+    ("source", "assignment", "message"),
+    [
+        ("l3seg", "train.epoch=3", "Did you mean train.epochs"),
+        ("l3seg", "train.epochs=0", "train.epochs cannot be '0'"),
+        ("l3seg", "train.epochs", "has no value"),
+        ("l3seg-buzi", "seed=1", "Did you mean l3seg-busi"),
+    ],
+)
+def test_mistakes_name_the_key(source, assignment, message):
+    with pytest.raises(UserError, match=message):
+        load_recipe(source, parse_overrides([assignment]))
+
+
+def test_a_file_extends_a_recipe_and_its_folders_keep_their_settings(tmp_path):
+    file = tmp_path / "mine.yaml"
+    file.write_text(
+        f"extends: l3seg\ntrain: {{epochs: 2}}\ndata: {{folders: [{{path: {tmp_path}/a, label: 2}}]}}"
+    )
+    recipe = with_folders(load_recipe(str(file)), [f"{tmp_path}/a/", f"{tmp_path}/b"])
+    assert (recipe.train.epochs, recipe.train.batch_size) == (2, 32)
+    assert [folder.label for folder in recipe.data.folders] == ["2", None]
+
+
+def test_options_take_several_values():
+    assert spread_values(["train", "r", "--data", "a", "b", "c", "--out", "o"]) == [
+        "train",
+        "r",
+        "--data",
+        "a",
+        "--data",
+        "b",
+        "--data",
+        "c",
+        "--out",
+        "o",
+    ]
+    assert spread_values(["train", "--data", "a", "r"]) == ["train", "--data", "a", "r"]
+
+
+def test_the_papers_recipe_has_the_papers_size(medseg):
+    facts = json.loads(medseg("info", "l3seg-busi", "--json"))
+    assert facts["trainable_parameters"] == pytest.approx(8.2e6, rel=0.03)
+    # Six layers of 24 tokens: four projections, the MLP, and attention's two products.
+    assert facts["multiply_adds"]["text"] == 6 * 24 * (4 * 768**2 + 2 * 768 * 3072 + 2 * 24 * 768)
