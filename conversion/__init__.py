@@ -1,7 +1,17 @@
 """PyTorch checkpoints as Flax variables, without PyTorch."""
 
+from conversion.authors import authors_tensors, read_authors_checkpoint
+from conversion.clip_inputs import ClipInputs, clip_inputs
 from conversion.errors import ConversionError
 from conversion.pretrained import load_pretrained
 from conversion.tensor_files import read_tensors
 
-__all__ = ["ConversionError", "load_pretrained", "read_tensors"]
+__all__ = [
+    "ClipInputs",
+    "ConversionError",
+    "authors_tensors",
+    "clip_inputs",
+    "load_pretrained",
+    "read_authors_checkpoint",
+    "read_tensors",
+]

@@ -9,11 +9,14 @@ from pathlib import Path
 from conversion.errors import ConversionError
 from conversion.tensor_files import read_json, shards_of
 
-_DESCRIPTIONS = ["config.json", "preprocessor_config.json", "*token*.json", "vocab.txt"]
+_OPEN_CLIP_CONFIG = "open_clip_config.json"
+_CONFIGS = ["config.json", _OPEN_CLIP_CONFIG]
+_DESCRIPTIONS = [*_CONFIGS, "preprocessor_config.json", "*token*.json", "vocab.*", "merges.txt"]
 # In order of preference; only one format is downloaded.
 _WEIGHTS = {
     "model.safetensors": "model*.safetensors*",
     "pytorch_model.bin": "pytorch_model*.bin*",
+    "open_clip_pytorch_model.bin": "open_clip_pytorch_model.bin",
 }
 
 
@@ -35,12 +38,17 @@ class Repository:
     folder: Path
     revision: str | None = None
 
-    def config(self) -> dict:
-        if not (self.folder / "config.json").is_file():
+    def config_file(self) -> Path:
+        if (found := _config_file(self.folder)) is None:
             raise ConversionError(
                 f"{self.folder} has no config.json. Give the folder of a Hugging Face model."
             )
-        return read_json(self.folder / "config.json")
+        return found
+
+    def config(self) -> dict:
+        """The model's settings. OpenCLIP's files name no `model_type`, so theirs is given as `open_clip`."""
+        file = self.config_file()
+        return read_json(file) | ({"model_type": "open_clip"} if file.name == _OPEN_CLIP_CONFIG else {})
 
     def weights(self) -> Path:
         if (found := _complete_weights(self.folder)) is None:
@@ -48,6 +56,10 @@ class Repository:
                 f"{self.folder} has neither {' nor '.join(_WEIGHTS)}, nor all their shards."
             )
         return found
+
+
+def _config_file(folder: Path) -> Path | None:
+    return next((folder / name for name in _CONFIGS if (folder / name).is_file()), None)
 
 
 def _complete_weights(folder: Path) -> Path | None:
@@ -73,7 +85,7 @@ def fetch(source: str | os.PathLike[str], revision: str | None = None, *, weight
         attempts = [[*_DESCRIPTIONS, pattern] for pattern in _WEIGHTS.values()]
         folder = _download(name, revision, attempts, _complete_weights)
     else:
-        folder = _download(name, revision, [_DESCRIPTIONS], lambda found: (found / "config.json").is_file())
+        folder = _download(name, revision, [_DESCRIPTIONS], _config_file)
     return Repository(folder, revision=folder.name)
 
 
@@ -82,9 +94,10 @@ def _download(
 ) -> Path:
     import huggingface_hub  # Slow to import, and local folders do without it.
 
-    cached = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
-    if isinstance(cached, str) and suffices(Path(cached).parent):
-        return Path(cached).parent
+    for config in _CONFIGS:
+        cached = huggingface_hub.try_to_load_from_cache(name, config, revision=revision)
+        if isinstance(cached, str) and suffices(Path(cached).parent):
+            return Path(cached).parent
     for patterns in attempts:
         try:
             folder = Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))

@@ -1,8 +1,29 @@
 """Scaled dot-product attention, with its softmax in float32."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Shaped
+
+_QUERY_BLOCK = 256
+
+
+def attention_weights(
+    query: Float[Array, "*batch q d"],
+    key: Float[Array, "*batch k d"],
+    *,
+    bias: Float[Array, "*#batch #q k"] | None = None,
+    key_mask: Bool[Array, "*#batch k"] | None = None,
+    scale: float | None = None,
+) -> Float[Array, "*batch q k"]:
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    scores = jnp.einsum("...qd,...kd->...qk", query, key, preferred_element_type=jnp.float32) * scale
+    if bias is not None:
+        scores += bias
+    if key_mask is not None:
+        scores = jnp.where(key_mask[..., None, :], scores, jnp.finfo(jnp.float32).min)
+    return jax.nn.softmax(scores)
 
 
 def attention(
@@ -15,13 +36,45 @@ def attention(
     scale: float | None = None,
 ) -> Float[Array, "*batch q e"]:
     """`softmax(scale · Q Kᵀ + bias) V` over the keys where `key_mask` is True. Heads are a batch axis."""
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
-    scores = jnp.einsum("...qd,...kd->...qk", query, key, preferred_element_type=jnp.float32) * scale
-    if bias is not None:
-        scores += bias
-    if key_mask is not None:
-        scores = jnp.where(key_mask[..., None, :], scores, jnp.finfo(jnp.float32).min)
-    return jnp.einsum("...qk,...ke->...qe", jax.nn.softmax(scores).astype(value.dtype), value)
+    weights = attention_weights(query, key, bias=bias, key_mask=key_mask, scale=scale)
+    return jnp.einsum("...qk,...ke->...qe", weights.astype(value.dtype), value)
+
+
+def map_query_blocks(
+    attend: Callable[..., Array],
+    per_query: tuple[Shaped[Array, "*batch q _"], ...],
+    shared: tuple[Shaped[Array, "*batch _ _"], ...],
+) -> Float[Array, "*batch q e"]:
+    """`attend(*per_query, *shared)`, a block of queries at a time.
+
+    The backward pass recomputes each block, so nothing the size of queries × keys is ever held.
+    """
+    *batch, count, _ = per_query[0].shape
+    if count <= _QUERY_BLOCK:
+        return attend(*per_query, *shared)
+
+    def split(x: Array) -> Array:
+        x = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, -count % _QUERY_BLOCK), (0, 0)])
+        return jnp.moveaxis(x.reshape(*x.shape[:-2], -1, _QUERY_BLOCK, x.shape[-1]), -3, 0)
+
+    def all_heads(per_query: tuple[Array, ...], shared: tuple[Array, ...]) -> Array:
+        recomputed = jax.checkpoint(attend, prevent_cse=False)
+        blocks = jax.lax.map(lambda block: recomputed(*block, *shared), jax.tree.map(split, per_query))
+        blocks = jnp.moveaxis(blocks, 0, -3)
+        return blocks.reshape(*blocks.shape[:-3], -1, blocks.shape[-1])[..., :count, :]
+
+    def head_by_head(*operands: tuple[Array, ...]) -> Array:
+        heads = jax.tree.map(lambda x: x.reshape(-1, *x.shape[-2:]), operands)
+        return jax.lax.map(lambda head: all_heads(*head), heads).reshape(*batch, count, -1)
+
+    # One head's block of scores fits a CPU's cache; an accelerator wants all the work it can get.
+    return jax.lax.platform_dependent(per_query, shared, cpu=head_by_head, default=all_heads)
+
+
+def attention_in_blocks(
+    query: Float[Array, "*batch q d"], key: Float[Array, "*batch k d"], value: Float[Array, "*batch k e"]
+) -> Float[Array, "*batch q e"]:
+    return map_query_blocks(attention, (query,), (key, value))
 
 
 def split_heads(x: Float[Array, "*batch n c"], heads: int) -> Float[Array, "*batch heads n d"]:

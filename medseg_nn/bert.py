@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from medseg_nn.attention import attention, join_heads, split_heads
-from medseg_nn.dense import AdaptedDense
+from medseg_nn.attention import attention
 from medseg_nn.mlp import Mlp
+from medseg_nn.multi_head import MultiHeadAttention
 from medseg_nn.norms import LayerNorm
 
 
@@ -35,9 +35,9 @@ class BertBlock(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "b l c"], mask: Bool[Array, "b l"]) -> Float[Array, "b l c"]:
         config = self.config
-        dense = functools.partial(AdaptedDense, config.width, dtype=self.dtype)
-        query, key, value = (split_heads(dense(name=n)(x), config.heads) for n in ("query", "key", "value"))
-        attended = dense(name="output")(join_heads(attention(query, key, value, key_mask=mask[:, None])))
+        self_attention = MultiHeadAttention(config.width, config.heads, dtype=self.dtype)
+        nn.share_scope(self, self_attention)
+        attended = self_attention(x, x, functools.partial(attention, key_mask=mask[:, None]))
         x = LayerNorm(config.epsilon, name="attention_norm")(x + attended)
         fed = Mlp(config.mlp_width, dtype=self.dtype, name="mlp")(x)
         return LayerNorm(config.epsilon, name="mlp_norm")(x + fed)

@@ -18,18 +18,23 @@ def direct_conv3x3(x: Float[Array, "b h w i"], kernel: Float[Array, "3 3 i o"]) 
 
 
 class Conv3x3(nn.Module):
-    """A 3 × 3 convolution without bias, zero-padded to keep its size."""
+    """A 3 × 3 convolution, zero-padded to keep its size."""
 
     features: int
     dtype: DTypeLike = jnp.float32
+    use_bias: bool = False
 
     @nn.compact
     def __call__(self, x: Float[Array, "b h w i"]) -> Float[Array, "b h w o"]:
         kernel = self.param("kernel", _CONV_INIT, (3, 3, x.shape[-1], self.features))
         x, kernel = x.astype(self.dtype), kernel.astype(self.dtype)
         if x.dtype != jnp.float32:  # Winograd's transforms would magnify 16-bit rounding.
-            return direct_conv3x3(x, kernel)
-        return jax.lax.platform_dependent(x, kernel, cpu=winograd_conv3x3, default=direct_conv3x3)
+            y = direct_conv3x3(x, kernel)
+        else:
+            y = jax.lax.platform_dependent(x, kernel, cpu=winograd_conv3x3, default=direct_conv3x3)
+        if self.use_bias:
+            y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(self.dtype)
+        return y
 
 
 class UpConv2x2(nn.Module):
@@ -54,17 +59,23 @@ class PatchEmbedding(nn.Module):
     features: int
     patch: int
     dtype: DTypeLike = jnp.float32
+    use_bias: bool = True
 
     @nn.compact
     def __call__(self, x: Float[Array, "b h w i"]) -> Float[Array, "b rows columns o"]:
         batch, height, width, channels = x.shape
         patch = self.patch
         kernel = self.param("kernel", nn.initializers.lecun_normal(), (patch, patch, channels, self.features))
-        bias = self.param("bias", nn.initializers.zeros, (self.features,))
 
         x = jnp.pad(x.astype(self.dtype), ((0, 0), (0, -height % patch), (0, -width % patch), (0, 0)))
         rows, columns = x.shape[1] // patch, x.shape[2] // patch
         patches = x.reshape(batch, rows, patch, columns, patch * channels).swapaxes(2, 3)
         matrix = kernel.reshape(-1, self.features).astype(self.dtype)
-        tokens = patches.reshape(-1, len(matrix)) @ matrix + bias.astype(self.dtype)
+        tokens = patches.reshape(-1, len(matrix)) @ matrix
+        if self.use_bias:
+            tokens += self.param("bias", nn.initializers.zeros, (self.features,)).astype(self.dtype)
         return tokens.reshape(batch, rows, columns, self.features)
+
+
+class Conv1x1(PatchEmbedding):
+    patch: int = 1

@@ -1,5 +1,7 @@
 """A transformer's feed-forward block."""
 
+from collections.abc import Callable
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -15,14 +17,22 @@ def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return (0.5 * wide * (1 + jax.lax.erf(wide * 0.5**0.5))).astype(x.dtype)
 
 
+def quick_gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """The approximation that OpenAI's CLIP was trained with."""
+    return x * jax.nn.sigmoid(1.702 * x)
+
+
 class Mlp(nn.Module):
     hidden: int
     adapter: Adapter | None = None
     dtype: DTypeLike = jnp.float32
+    activation: Callable[[Array], Array] = gelu
 
     @nn.compact
     def __call__(self, x: Float[Array, "*batch c"]) -> Float[Array, "*batch c"]:
         tokens = x.reshape(-1, x.shape[-1])
-        hidden = gelu(AdaptedDense(self.hidden, self.adapter, dtype=self.dtype, name="expand")(tokens))
-        output = AdaptedDense(x.shape[-1], self.adapter, dtype=self.dtype, name="contract")(hidden)
+        hidden = AdaptedDense(self.hidden, self.adapter, dtype=self.dtype, name="expand")(tokens)
+        output = AdaptedDense(x.shape[-1], self.adapter, dtype=self.dtype, name="contract")(
+            self.activation(hidden)
+        )
         return output.reshape(x.shape)

@@ -19,3 +19,9 @@ def resize_bilinear(
     rows, columns = _weights(x.shape[-2], size[0], zoom), _weights(x.shape[-1], size[1], zoom)
     # Products run fast on every device, and so do their gradients, which a gather's do not.
     return jnp.einsum("...hw,rh,cw->...rc", x, rows, columns, precision=jax.lax.Precision.HIGHEST)
+
+
+def resize_channels_last(
+    x: Float[Array, "*batch h w c"], size: tuple[int, int]
+) -> Float[Array, "*batch rows columns c"]:
+    return jnp.moveaxis(resize_bilinear(jnp.moveaxis(x, -1, -3), size), -3, -1).astype(x.dtype)

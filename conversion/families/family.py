@@ -12,12 +12,18 @@ from conversion.name_table import NameTable
 
 @dataclasses.dataclass(frozen=True)
 class Family:
-    """`build` makes the module from a `config.json`, and `example` is an input to initialise it with.
+    """`build` makes the module from a `config.json`, and `example` is an input to initialise it with,
+    or a function from the module to all its inputs.
 
-    `assumed` lists the settings of that file for which the module implements only one value.
+    `assumed` lists the settings of that file for which the module implements only one value;
+    dots lead to nested ones.
     """
 
     build: Callable[[Mapping[str, Any]], nn.Module]
-    example: jax.ShapeDtypeStruct
+    example: jax.ShapeDtypeStruct | Callable[[Any], tuple[jax.ShapeDtypeStruct, ...]]
     names: NameTable
     assumed: Mapping[str, Any]
+
+    def parameter_shapes(self, module: nn.Module) -> Mapping[str, Any]:
+        inputs = self.example(module) if callable(self.example) else (self.example,)
+        return jax.eval_shape(module.init, jax.random.key(0), *inputs)["params"]

@@ -9,6 +9,7 @@ from torch import nn
 
 from l3seg_jax import SwinConfig
 from medseg_nn import BertConfig
+from vilmedsam_jax import ClipConfig, SamConfig, VitConfig
 
 # `transformers` gives Swin V1's tensors other names in memory than in its files.
 _FILE_NAMES = {
@@ -63,6 +64,49 @@ def bert_config(config: BertConfig) -> transformers.PreTrainedConfig:
         layer_norm_eps=config.epsilon,
         hidden_dropout_prob=0.0,
         attention_probs_dropout_prob=0.0,
+    )
+
+
+def sam_config(config: SamConfig) -> transformers.PreTrainedConfig:
+    return transformers.SamVisionConfig(
+        image_size=config.image_size,
+        patch_size=config.patch,
+        hidden_size=config.width,
+        num_hidden_layers=config.depth,
+        num_attention_heads=config.heads,
+        mlp_dim=config.mlp_width,
+        window_size=config.window,
+        global_attn_indexes=list(config.global_blocks),
+        output_channels=config.output_width,
+        layer_norm_eps=config.epsilon,
+    )
+
+
+def clip_config(config: ClipConfig) -> transformers.PreTrainedConfig:
+    if config.kind != "openai":
+        raise ValueError("`transformers` has only OpenAI's CLIP; BiomedCLIP's reference is `open_clip`.")
+
+    def tower(sizes: VitConfig | BertConfig) -> dict[str, object]:
+        return {
+            "hidden_size": sizes.width,
+            "num_hidden_layers": sizes.depth,
+            "num_attention_heads": sizes.heads,
+            "intermediate_size": sizes.mlp_width,
+            "layer_norm_eps": sizes.epsilon,
+            "hidden_act": config.activation,
+        }
+
+    vision, text = config.vision, config.text
+    words = {
+        "vocab_size": text.vocabulary,
+        "max_position_embeddings": text.max_length,
+        "bos_token_id": None,
+        "eos_token_id": text.vocabulary - 1 if config.end_token is None else config.end_token,
+    }
+    return transformers.CLIPConfig(
+        vision_config=tower(vision) | {"image_size": vision.image_size, "patch_size": vision.patch},
+        text_config=tower(text) | words,
+        projection_dim=config.embedding_width,
     )
 
 

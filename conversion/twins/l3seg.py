@@ -122,8 +122,11 @@ class L3SegTwin(nn.Module):
         return functional.interpolate(logits.float(), images.shape[2:], mode="bilinear")[:, 0]
 
 
-def dice_bce_loss(logits: Float[Tensor, "b h w"], masks: Float[Tensor, "b h w"]) -> Float[Tensor, ""]:
+def dice_bce_loss(
+    logits: Float[Tensor, "b h w"], masks: Float[Tensor, "b h w"], *, squared: bool = False
+) -> Float[Tensor, ""]:
     probabilities = logits.sigmoid()
-    overlap, total = (probabilities * masks).sum((1, 2)), (probabilities + masks).sum((1, 2))
+    overlap = (probabilities * masks).sum((1, 2))
+    total = (probabilities**2 + masks**2 if squared else probabilities + masks).sum((1, 2))
     dice = (2 * overlap + 1e-5) / (total + 1e-5)
     return (1 - dice).mean() + functional.binary_cross_entropy_with_logits(logits, masks)
