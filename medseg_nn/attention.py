@@ -18,7 +18,7 @@ def attention_weights(
     scale: float | None = None,
 ) -> Float[Array, "*batch q k"]:
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    scores = jnp.einsum("...qd,...kd->...qk", query, key, preferred_element_type=jnp.float32) * scale
+    scores = jnp.einsum("...qd,...kd->...qk", query * scale, key, preferred_element_type=jnp.float32)
     if bias is not None:
         scores += bias
     if key_mask is not None:

@@ -10,6 +10,7 @@ from medseg_nn import Adapter
 from medseg_nn.conv import Conv1x1, Conv3x3, PatchEmbedding
 from medseg_nn.mlp import Mlp
 from medseg_nn.norms import LayerNorm
+from medseg_nn.remat import call_rematerialised
 from medseg_nn.resize import resize_channels_last
 from vilmedsam_jax.config import SamConfig
 from vilmedsam_jax.sam_attention import SamAttention
@@ -54,10 +55,10 @@ class SamEncoder(nn.Module):
             positions = resize_channels_last(positions, (grid, grid))
         x += positions.astype(self.dtype)
 
-        block = nn.remat(SamBlock) if self.remat else SamBlock
         for index in range(config.depth):
             windowed = index not in config.global_blocks
-            x = block(config, windowed, self.adapter, self.dtype, name=f"block_{index}")(x)
+            block = SamBlock(config, windowed, self.adapter, self.dtype, name=f"block_{index}")
+            x = call_rematerialised(block, x) if self.remat else block(x)
 
         x = Conv1x1(config.output_width, dtype=self.dtype, use_bias=False, name="neck_conv_1")(x)
         x = LayerNorm(_NECK_EPSILON, name="neck_norm_1")(x)
