@@ -20,14 +20,16 @@ from l3seg_jax import L3Seg, L3SegConfig
 from medseg_jax import devices, process
 from medseg_jax.models.l3seg import L3SegModel
 from medseg_jax.models.prompt_encoder import PromptEncoder
-from medseg_jax.models.tokenizers import hash_words
+from medseg_jax.models.tokenizers import PromptTokenizer
 from medseg_jax.recipes import load_recipe
 from medseg_jax.segmenter import Request, Segmenter
-from medseg_jax.training.trainer import Trainer, make_optimizer
+from medseg_jax.training.optimizer import make_optimizer
+from medseg_jax.training.trainer import Trainer
 from medseg_nn import Bert
 
 # 24 tokens, the customary length.
 PROMPT = " ".join(f"word{index}" for index in range(23))
+TOKENIZER = PromptTokenizer(None, 30_000, 512)
 NORMALISATION = {"mean": [0.5] * 3, "std": [0.25] * 3}
 
 
@@ -46,7 +48,7 @@ class Peer:
     def __init__(self, twin, inputs, cache_text, compiled):
         self.device = "cuda" if jax.default_backend() == "gpu" else "cpu"
         self.twin, self.inputs = copy.deepcopy(twin).to(self.device), inputs
-        ids = [hash_words(PROMPT, twin.config.text.vocabulary)] * len(inputs["image"])
+        ids = [TOKENIZER(PROMPT)] * len(inputs["image"])
         self.ids = torch.tensor(ids, device=self.device)
         self.mask = torch.ones_like(self.ids, dtype=torch.bool)
         self.text = self.twin.encode_text(self.ids, self.mask) if cache_text else self.ids
@@ -100,7 +102,9 @@ def main():
     module = L3Seg(L3SegConfig(), devices.compute_dtype("auto"))
     variables = random_variables(module, rng)
     twin = L3SegTwin.from_flax(module.config, variables)
-    encoder = PromptEncoder(Bert(module.config.text, module.dtype), variables["params"].pop("text"), None)
+    encoder = PromptEncoder(
+        Bert(module.config.text, module.dtype), variables["params"].pop("text"), TOKENIZER
+    )
     model = L3SegModel(module, recipe.model, variables, encoder, NORMALISATION, {})
 
     images = rng.integers(0, 256, (count, size, size, 3), np.uint8)
@@ -111,11 +115,11 @@ def main():
         for cached in (False, True)
     }
     segmenter = Segmenter(model, recipe)
-    trainer = Trainer(model, make_optimizer(recipe.train, 1000), 0, segmenter.mesh)
-    requests = [Request({"image": image}, PROMPT, size, size) for image in images]
+    trainer = Trainer(model, make_optimizer(recipe.train, 1000, 100), 0, segmenter.mesh)
+    requests = [Request({"image": image}, [PROMPT], size, size) for image in images]
 
     def infer():
-        return [logits for _, logits in segmenter.stream(requests, count)]
+        return [logits for _, (logits,) in segmenter.stream(requests, count)]
 
     def step():
         return float(trainer.step(model.batch(inputs, [PROMPT] * count))["loss"])

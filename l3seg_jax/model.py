@@ -1,5 +1,6 @@
 """The whole of L³Seg."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import chex
@@ -20,7 +21,8 @@ class L3Seg(nn.Module):
     """Normalised images and tokenised prompts to float32 logits at the images' size.
 
     Parameters sit under `vision`, `text` and `decoder`. The text encoder is frozen, so `encode_text` can
-    run once per prompt and `segment` once per step. With `train`, make `batch_stats` mutable.
+    run once per prompt and `segment` once per step; that in turn is `encode_image` and `decode`.
+    With `train`, make `batch_stats` mutable.
     """
 
     config: L3SegConfig
@@ -55,12 +57,26 @@ class L3Seg(nn.Module):
         *,
         train: bool = False,
     ) -> Float[Array, "b h w"]:
+        size = (images.shape[1], images.shape[2])
+        return self.decode(self.encode_image(images), text, mask, size=size, train=train)
+
+    def encode_image(self, images: Float[Array, "b h w 3"]) -> tuple[Float[Array, "b _y _x _c"], ...]:
         chex.assert_shape(images, (None, None, None, 3), custom_message="Images are channel-last RGB.")
+        return self.vision(images).stages
+
+    def decode(
+        self,
+        stages: Sequence[Float[Array, "b _y _x _c"]],
+        text: Float[Array, "b l e"] | None = None,
+        mask: Bool[Array, "b l"] | None = None,
+        *,
+        size: tuple[int, int],
+        train: bool = False,
+    ) -> Float[Array, "b h w"]:
         if self.config.fusion and text is None:
             raise ValueError("This model fuses text: pass the result of `encode_text`.")
-        stages = self.vision(images).stages
         logits = self.decoder(stages, text if self.config.fusion else None, mask, train=train)
-        return resize_bilinear(logits, (images.shape[1], images.shape[2]))
+        return resize_bilinear(logits, size)
 
     @nn.nowrap
     def trainable_mask(self, params: Tree) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The one folder that holds everything which can be computed again."""
 
+import contextlib
 import os
 import time
 
@@ -27,17 +28,23 @@ def claim(key: str) -> epath.Path:
     return entry
 
 
-def trim() -> None:
-    """Delete the least recently used entries until the rest fit in `MEDSEG_CACHE_GB`."""
+def trim() -> float:
+    """Delete the least recently used entries until the rest fit in `MEDSEG_CACHE_GB`.
+
+    Returns the bytes left for entries in use, which are never deleted.
+    """
     setting = os.environ.get("MEDSEG_CACHE_GB") or _DEFAULT_LIMIT_GB
     try:
-        room = float(setting) * 1e9
+        room = room_for_use = float(setting) * 1e9
     except ValueError:
         raise UserError(f"MEDSEG_CACHE_GB is {setting!r}. Set it to a number of gigabytes.") from None
     marks = {mark: mark.stat().mtime for mark in cache_root().glob(f"entries/*/{_LAST_USED}")}
     for mark in sorted(marks, key=marks.__getitem__, reverse=True):
-        room -= sum(
-            (folder / name).stat().length for folder, _, names in mark.parent.walk() for name in names
-        )
-        if room < 0 and time.time() - marks[mark] > _GRACE_SECONDS:
+        # Another job may be writing or trimming at the same time.
+        with contextlib.suppress(FileNotFoundError):
+            room -= sum((at / name).stat().length for at, _, names in mark.parent.walk() for name in names)
+        if time.time() - marks[mark] < _GRACE_SECONDS:
+            room_for_use = room
+        elif room < 0:
             mark.parent.rmtree(missing_ok=True)
+    return room_for_use

@@ -10,6 +10,7 @@ import typer
 from medseg_jax.errors import UserError
 
 if TYPE_CHECKING:
+    from medseg_jax.commands.outputs import Outcome
     from medseg_jax.report.page import Section
 
 app = typer.Typer(
@@ -28,7 +29,7 @@ RunArgument = Annotated[
     str, typer.Argument(metavar="RUN", help="A run, or a model folder such as RUN/model-last.")
 ]
 # For each command, the option that takes several values, and how many arguments must come before it.
-_VARIADIC = {"train": ("--data", 1), "predict": ("--text", 2)}
+_VARIADIC = {"train": ("--data", 1), "predict": ("--text", 2), "attribute": ("--text", 1)}
 
 
 @app.command()
@@ -74,13 +75,12 @@ def train(
     """Train a model. The same command again resumes it."""
     from medseg_jax.recipes import load_recipe, with_folders
 
-    settings = with_folders(
-        load_recipe(recipe, _parse(overrides) | ({"init": init} if init else {})), data or []
-    )
+    changes = _parse(overrides) | ({"init": init} if init else {})
+    settings = with_folders(load_recipe(recipe, changes), data or [])
 
     from medseg_jax.commands.train import train
 
-    for section in train(settings, out)[1]:
+    for section in train(settings, out, changes)[1]:
         _print_scores(section)
     print(f"Model: {out.rstrip('/')}/model\nReport: {out.rstrip('/')}/report.html")
 
@@ -127,9 +127,52 @@ def predict(
     from medseg_jax.commands.predict import predict
 
     outcome = predict(run, images, text or [], prompts, out, probabilities, _parse(overrides))
-    print(f"{outcome.written} mask{'' if outcome.written == 1 else 's'} in {out}")
+    _conclude(outcome, "mask", out)
+
+
+@app.command()
+def attribute(
+    images: Annotated[
+        list[str], typer.Argument(metavar="IMAGE_OR_DIR...", help="Images, or folders of them.")
+    ],
+    out: Annotated[str, typer.Option(metavar="DIR", help="Where the maps go.")],
+    text: Annotated[list[str] | None, typer.Option(metavar="TEXT...", help="Words to look for.")] = None,
+    search: Annotated[
+        bool,
+        typer.Option(
+            "--search", help="Given a data folder, find the best β, σ and ℓ on its validation split."
+        ),
+    ] = False,
+    overrides: Overrides = None,
+) -> None:
+    """Write CLIP's attribution map and a heat-map overlay for each image. Needs no trained model."""
+    from medseg_jax.commands.attribute import attribute, search_bottleneck
+
+    if search:
+        print(search_bottleneck(images, text or [], out, _parse(overrides)))
+    else:
+        _conclude(attribute(images, text or [], out, _parse(overrides)), "map", out)
+
+
+@app.command()
+def convert(
+    source: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="The authors' best_model.pth, beside its lora/.")
+    ],
+    out: Annotated[str, typer.Option(metavar="DIR", help="A new folder for the model.")],
+    overrides: Overrides = None,
+) -> None:
+    """Import a Simple-ViLMedSAM checkpoint in its authors' format, for eval and predict."""
+    from medseg_jax.commands.convert import import_authors_checkpoint
+
+    import_authors_checkpoint(source, out, _parse(overrides))
+    print(f"Model: {out}")
+
+
+def _conclude(outcome: "Outcome", noun: str, out: str) -> None:
+    print(f"{outcome.written} {noun}{'' if outcome.written == 1 else 's'} in {out}")
     if outcome.failures:
-        raise UserError("\n".join(["Some images got no mask:", *outcome.failures]))
+        raise UserError("\n".join([f"Some images got no {noun}:", *outcome.failures]))
 
 
 def _parse(overrides: Sequence[str] | None) -> dict[str, Any]:
@@ -144,6 +187,8 @@ def _print_scores(section: "Section") -> None:
     print(f"  {'prompts':<9}", *(f"{key:>12}" for key in keys))
     for name, metrics in {"as given": section.metrics, **section.controls}.items():
         print(f"  {name:<9}", *(f"{metrics[key]:12.4f}" for key in keys))
+    for remark in section.remarks:
+        print(f"  {remark}")
 
 
 def _outline(facts: Mapping[str, Any], indent: str = "") -> list[str]:

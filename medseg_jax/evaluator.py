@@ -30,10 +30,11 @@ def predict_examples(
     def to_request(index: int) -> Request:
         arrays, truth = examples[index].read()
         inputs = {name: array for name, array in arrays.items() if name != "mask"}
-        return Request(inputs, prompts[index], truth.height, truth.width, truth)
+        return Request(inputs, [prompts[index]], truth.height, truth.width, truth)
 
-    segmenter.model.expect(prompts)
-    for request, logits in segmenter.stream(in_threads(to_request, range(len(examples))), batch_size):
+    model = segmenter.model
+    model.expect(p for example, p in zip(examples, prompts, strict=True) if model.reads_prompt(example.case))
+    for request, (logits,) in segmenter.stream(in_threads(to_request, range(len(examples))), batch_size):
         yield logits > 0, request.tag.unpack()
 
 

@@ -1,6 +1,6 @@
 """Recipes from YAML, with `--set` overrides."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from importlib import resources
 from typing import Any
 
@@ -10,7 +10,7 @@ from etils import epath
 
 from medseg_jax.errors import UserError, suggest
 from medseg_jax.files import absolute
-from medseg_jax.settings import Folder, Recipe
+from medseg_jax.settings import MODEL_SETTINGS, Folder, Recipe
 
 Flat = dict[str, Any]
 
@@ -60,6 +60,16 @@ def with_folders(recipe: Recipe, paths: Sequence[str]) -> Recipe:
     return override(recipe, {"data.folders": folders})
 
 
+def with_model_of(recipe: Recipe, trained: Recipe, kept: Collection[str]) -> Recipe:
+    """The recipe with the model that another one `trained`, except for the keys in `kept`."""
+    if trained.model.family != recipe.model.family:
+        raise UserError(
+            f"{recipe.init} is a {trained.model.family} model, which this recipe cannot start from."
+        )
+    model = flatten(trained.model.model_dump(exclude=set(trained.model.ADJUSTABLE)), "model.")
+    return override(recipe, {key: value for key, value in model.items() if key not in kept})
+
+
 def to_yaml(recipe: Recipe) -> str:
     return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
@@ -83,19 +93,21 @@ def _read(source: str, descendants: tuple[str, ...]) -> Flat:
     return _read(parent, (*descendants, source)) | flatten(content)
 
 
-def _keys(section: type[pydantic.BaseModel], prefix: str = "") -> list[str]:
+def _keys(family: str) -> list[str]:
     keys = []
-    for name, field in section.model_fields.items():
-        inner = field.annotation
-        if isinstance(inner, type) and issubclass(inner, pydantic.BaseModel):
-            keys += _keys(inner, f"{prefix}{name}.")
-        else:
-            keys.append(prefix + name)
+    for name, field in Recipe.model_fields.items():
+        section = MODEL_SETTINGS[family] if name == "model" else field.annotation
+        keys += [f"{name}.{key}" for key in getattr(section, "model_fields", ())] or [name]
     return keys
 
 
 def _validate(flat: Flat) -> Recipe:
-    known = _keys(Recipe)
+    family = str(flat.get("model.family"))
+    if family not in MODEL_SETTINGS:
+        raise UserError(
+            f"The recipe needs a model.family. Begin it with `extends:` and {' or '.join(MODEL_SETTINGS)}."
+        )
+    known = _keys(family)
     nested: dict[str, Any] = {}
     for key, value in flat.items():
         if key not in known:
@@ -106,7 +118,7 @@ def _validate(flat: Flat) -> Recipe:
         return Recipe.model_validate(nested)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
-        key = ".".join(map(str, first["loc"]))
+        key = ".".join(str(part) for part in first["loc"] if part != family)
         if first["type"] == "missing":
-            raise UserError(f"The recipe lacks {key}. Set it, or begin with `extends: l3seg`.") from None
+            raise UserError(f"The recipe lacks {key}. Set it, or begin with `extends: {family}`.") from None
         raise UserError(f"{key} cannot be {first['input']!r}: {first['msg'].lower()}.") from None

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float
 from PIL import Image, ImageOps
 
 from medseg_jax import devices
+from medseg_jax.data.case import Case
 from medseg_jax.data.images import read_image, to_8_bits, to_rgb
 from medseg_jax.errors import UserError
 from medseg_jax.files import PathLike
@@ -23,14 +24,15 @@ from medseg_jax.settings import Recipe
 from medseg_nn.masks import Tree
 
 ImageLike = PathLike | Image.Image | np.ndarray
-_OVERRIDABLE = ("data.", "seed", "train.batch_size", "model.precision", "model.vision", "model.text")
+Prompts = str | Sequence[str] | None
+_UNKNOWN_CASE = Case("", epath.Path(), ())
 
 
 class Request(NamedTuple):
-    """One preprocessed image with its prompt and own size. `tag` comes back with the result."""
+    """One preprocessed image with its prompts and own size. `tag` comes back with the result."""
 
     inputs: Arrays
-    prompt: str
+    prompts: Sequence[str]
     height: int
     width: int
     tag: Any = None
@@ -42,52 +44,80 @@ class Segmenter:
     def __init__(self, model: Model, recipe: Recipe, variables: Tree | None = None) -> None:
         self.model, self.recipe, self.mesh = model, recipe, devices.data_mesh()
         self.variables = devices.replicate(variables or model.variables, self.mesh)
-        self._forward = jax.jit(lambda variables, batch: model.forward(variables, batch, False)[0])
+        self._encode = jax.jit(model.encode)
+        self._decode = jax.jit(lambda variables, x, batch: model.decode(variables, x, batch, False)[0])
 
-    def predict(self, image: ImageLike, text: str | None = None) -> Bool[np.ndarray, "h w"]:
-        """The mask of what `text` describes, at the image's own size.
+    def predict(self, image: ImageLike, text: Prompts = None) -> Bool[np.ndarray, "*texts h w"]:
+        """The mask of what `text` describes, at the image's own size; for a list of texts, one each.
 
         `image` is a path, a Pillow image, or a grey or channel-last RGB array.
         """
         return self.logits(image, text) > 0
 
-    def probabilities(self, image: ImageLike, text: str | None = None) -> Float[np.ndarray, "h w"]:
+    def probabilities(self, image: ImageLike, text: Prompts = None) -> Float[np.ndarray, "*texts h w"]:
         return to_probabilities(self.logits(image, text))
 
-    def logits(self, image: ImageLike, text: str | None = None) -> Float[np.ndarray, "h w"]:
-        request = self.request(_as_rgb(image), self.default_prompt() if text is None else text)
-        return next(self.stream([request], self.batch_size(1)))[1]
+    def logits(self, image: ImageLike, text: Prompts = None) -> Float[np.ndarray, "*texts h w"]:
+        if text is None or isinstance(text, str):
+            return self.logits(image, [self.default_prompt() if text is None else text])[0]
+        if not text:
+            raise UserError("The list of texts is empty.")
+        request = self.request(_as_rgb(image), text)
+        return np.stack(next(self.stream([request], self.batch_size(1)))[1])
 
-    def default_prompt(self) -> str:
-        if self.recipe.data.text is None and self.model.uses_prompts:
+    def default_prompt(self, case: Case = _UNKNOWN_CASE) -> str:
+        if self.recipe.data.text is None and self.model.reads_prompt(case):
             raise UserError("This model needs a prompt: give a text that says what to segment.")
         return self.recipe.data.text or ""
 
-    def request(self, image: Image.Image, prompt: str, tag: Any = None) -> Request:
-        return Request(self.model.preprocessing.inputs(image), prompt, image.height, image.width, tag)
+    def request(
+        self,
+        image: Image.Image,
+        prompts: Sequence[str],
+        tag: Any = None,
+        attribution: Image.Image | None = None,
+    ) -> Request:
+        return Request(
+            self.model.preprocessing.inputs(image, attribution), prompts, image.height, image.width, tag
+        )
 
     def batch_size(self, count: int) -> int:
         """For a job of `count` images: one of a few sizes, so that compiled code is reused."""
-        size = min(self.recipe.train.batch_size, 1 << (count - 1).bit_length())
-        return -(-size // self.mesh.size) * self.mesh.size
+        train, shares = self.recipe.train, self.mesh.size
+        size = min(
+            train.batch_size,
+            (train.micro_batch_size or train.batch_size) * shares,
+            1 << (count - 1).bit_length(),
+        )
+        return -(-size // shares) * shares
 
     def stream(
         self, requests: Iterable[Request], batch_size: int
-    ) -> Iterator[tuple[Request, Float[np.ndarray, "h w"]]]:
-        """Each request with its logits at its own size. The devices work one batch ahead of the caller."""
-        requests = iter(requests)
+    ) -> Iterator[tuple[Request, list[Float[np.ndarray, "h w"]]]]:
+        """Each request with its prompts' logits, at its own size. The devices work one batch ahead."""
+        requests, restore = iter(requests), self.model.preprocessing.restore
         groups = iter(lambda: list(itertools.islice(requests, batch_size)), [])
         launched = ((group, self._launch(group, batch_size)) for group in groups)
         current = next(launched, None)
         while current is not None:
-            (group, logits), current = current, next(launched, None)
-            for request, result in zip(group, np.asarray(logits), strict=False):
-                yield request, self.model.preprocessing.restore(result, request.height, request.width)
+            (group, turns), current = current, next(launched, None)
+            for request, logits in zip(group, np.stack(jax.device_get(turns), axis=1), strict=False):
+                yield (
+                    request,
+                    [restore(x, request.height, request.width) for x in logits[: len(request.prompts)]],
+                )
 
-    def _launch(self, group: list[Request], batch_size: int) -> jax.Array:
+    def _launch(self, group: list[Request], batch_size: int) -> list[jax.Array]:
+        """The logits for each request's first prompt, then its second, and so on, from one encoding."""
         padded = group + group[-1:] * (batch_size - len(group))
-        batch = self.model.batch(stack([r.inputs for r in padded]), [r.prompt for r in padded])
-        return self._forward(self.variables, devices.split_batch(batch, self.mesh))
+        inputs, features, turns = stack([request.inputs for request in padded]), None, []
+        for turn in range(max(len(request.prompts) for request in group)):
+            prompts = [request.prompts[turn % len(request.prompts)] for request in padded]
+            batch = devices.split_batch(self.model.batch(inputs, prompts), self.mesh)
+            if features is None:
+                features = self._encode(self.variables, batch)
+            turns.append(self._decode(self.variables, features, batch))
+        return turns
 
 
 def load(run: PathLike, overrides: Mapping[str, Any] | None = None) -> Segmenter:
@@ -102,7 +132,9 @@ def load_saved(saved: SavedModel, overrides: Mapping[str, Any]) -> Segmenter:
     recipe = override(
         saved.recipe, {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in overrides.items()}
     )
-    if fixed := [key for key in overrides if not key.startswith(_OVERRIDABLE)]:
+    free = {"seed", "train.batch_size", "train.micro_batch_size"}
+    free |= {f"model.{key}" for key in recipe.model.BASES + recipe.model.ADJUSTABLE}
+    if fixed := [key for key in overrides if key not in free and not key.startswith("data.")]:
         raise UserError(f"{fixed[0]} was fixed by training. To change it, train a new run.")
     return Segmenter(build_model(recipe, saved), recipe)
 

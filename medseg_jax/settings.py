@@ -1,11 +1,14 @@
 """Every key of a recipe, with its type and limits. docs/recipes.md explains them."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
-Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-PromptLevel = Literal["full", "part_a", "p0", "p1", "p2", "p3", "p4", "p5", "p6", "p7", "p8", "p9"]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Precision = Literal["auto", "float32", "bfloat16"]
+PromptLevel = Literal["full", "part_a", "word", "p0", "p1", "p2", "p3", "p4", "p5", "p6", "p7", "p8", "p9"]
 
 
 class Section(BaseModel):
@@ -13,6 +16,10 @@ class Section(BaseModel):
 
 
 class L3SegSettings(Section):
+    # The keys that name pretrained models, and those that may change without changing trained weights.
+    BASES: ClassVar[tuple[str, ...]] = ("vision", "text")
+    ADJUSTABLE: ClassVar[tuple[str, ...]] = ("precision", "zoom_probability")
+
     family: Literal["l3seg"]
     vision: str
     text: str
@@ -21,16 +28,51 @@ class L3SegSettings(Section):
     fusion: bool = True
     image_size: Annotated[int, Field(ge=32, le=2048)] = 224
     zoom_probability: Annotated[float, Field(ge=0, le=1)] = 0.1
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    precision: Precision = "auto"
+
+
+class ViLMedSAMSettings(Section):
+    BASES: ClassVar[tuple[str, ...]] = ("sam", "clip")
+    ADJUSTABLE: ClassVar[tuple[str, ...]] = (
+        "precision",
+        "flips",
+        "remat",
+        "attribution",
+        "beta",
+        "sigma",
+        "layer",
+    )
+
+    family: Literal["vilmedsam"]
+    sam: str
+    clip: str
+    rank: Annotated[int, Field(ge=0, le=1024)] = 4
+    prompter: bool = True
+    decoder: bool = True
+    image_size: Annotated[int, Field(ge=32, le=2048, multiple_of=16)] = 1024
+    preprocessing: Literal["sam", "authors"] = "sam"
+    attribution: Literal["m2ib", "rollout"] = "m2ib"
+    beta: NonNegative | None = None
+    sigma: Positive | None = None
+    layer: NonNegativeInt | None = None
+    flips: bool = True
+    remat: bool = True
+    precision: Precision = "auto"
+
+
+MODEL_SETTINGS: dict[str, type[Section]] = {"l3seg": L3SegSettings, "vilmedsam": ViLMedSAMSettings}
 
 
 class Folder(Section):
-    """One data set. What it leaves unset comes from the `data` section."""
+    """One data set. What it leaves unset comes from the `data` and `model` sections."""
 
     path: str
     text: str | None = None
     label: str | None = None
     prompts: PromptLevel | None = None
+    beta: NonNegative | None = None
+    sigma: Positive | None = None
+    layer: NonNegativeInt | None = None
 
 
 class DataSettings(Section):
@@ -38,17 +80,24 @@ class DataSettings(Section):
     text: str | None = None
     label: str | None = None
     prompts: PromptLevel = "full"
-    validation_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    validation_fraction: Fraction = 0.1
+    shots: PositiveInt | None = None
 
 
 class TrainSettings(Section):
     epochs: PositiveInt
     max_steps: PositiveInt | None = None
+    monitor: Literal["dice_pooled", "dice_mean"] = "dice_pooled"
     patience: PositiveInt | None = None
+    validate_every_epochs: PositiveInt = 1
     batch_size: PositiveInt
-    learning_rate: Annotated[Rate, Field(gt=0)]
-    final_learning_rate: Rate = 0.0
-    weight_decay: Rate = 0.01
+    micro_batch_size: PositiveInt | None = None
+    learning_rate: Positive
+    adapter_learning_rate: Positive | None = None
+    final_learning_rate: NonNegative = 0.0
+    warmup_fraction: Fraction = 0.0
+    halve_every_epochs: PositiveInt | None = None
+    weight_decay: NonNegative = 0.01
 
 
 class CheckpointSettings(Section):
@@ -58,7 +107,7 @@ class CheckpointSettings(Section):
 class Recipe(Section):
     seed: Annotated[NonNegativeInt, Field(lt=2**31)] = 0
     init: str | None = None
-    model: L3SegSettings
+    model: Annotated[L3SegSettings | ViLMedSAMSettings, Field(discriminator="family")]
     data: DataSettings = DataSettings()
     train: TrainSettings
     checkpoint: CheckpointSettings = CheckpointSettings()

@@ -61,8 +61,9 @@ def evaluate_segmenter(
             present = ", ".join(other for other in SPLITS if splits[other])
             raise UserError(f"{data} has no {name} images. Choose with --split among: {present}.")
     examples = [example for name in names for example in splits[name]]
-    if segmenter.model.uses_prompts:
-        require_prompts([example.case for example in examples])
+    require_prompts([example.case for example in examples], segmenter.model)
+    if controls and not all(segmenter.model.reads_prompt(example.case) for example in examples):
+        raise UserError("--controls would show nothing, because this model reads no prompt for these images.")
 
     prompts = first_prompts(examples)
     overlaps = score(segmenter, examples, prompts)
@@ -78,7 +79,12 @@ def evaluate_segmenter(
         for example, name, prompt, o in zip(examples, split_of, prompts, overlaps, strict=True)
     ]
     write_csv(folder / "per_image.csv", _PER_IMAGE, rows)
-    context = {"model": str(run), "data": str(absolute(data)), "splits": list(names)}
+    context = {
+        "model": str(run),
+        "data": str(absolute(data)),
+        "splits": list(names),
+        "remarks": section.remarks,
+    }
     write_json(
         folder / "metrics.json",
         section.metrics | context | ({"controls": control_metrics} if controls else {}),

@@ -2,54 +2,67 @@
 
 import hashlib
 import json
+from collections.abc import Collection
 
 from medseg_jax import devices
 from medseg_jax.console import say
 from medseg_jax.data.case import SPLITS
 from medseg_jax.data.folders import read_folders, require_prompts
-from medseg_jax.data.splits import Splits, split_for_training
+from medseg_jax.data.splits import Splits, choose_shots, split_for_training
 from medseg_jax.data.store import prepare
 from medseg_jax.errors import UserError
 from medseg_jax.evaluator import first_prompts, score
 from medseg_jax.files import PathLike, absolute, write_csv
 from medseg_jax.models.bases import digest_parameters
-from medseg_jax.models.protocol import Model
+from medseg_jax.models.protocol import Model, stack
 from medseg_jax.models.registry import build_model
+from medseg_jax.recipes import with_model_of
 from medseg_jax.report.page import Section, describe_results, write_report
 from medseg_jax.saved_model import SavedModel, read_saved_model
 from medseg_jax.segmenter import Segmenter
 from medseg_jax.settings import Recipe
 from medseg_jax.training.loop import Loop
 from medseg_jax.training.run import Run
+from medseg_jax.training.trainer import accumulation_steps
 from medseg_nn.masks import merge
 
 
-def train(recipe: Recipe, out: PathLike) -> tuple[Segmenter, list[Section]]:
-    """Train, or resume, the run at `out`. Returns its best model and the sections of its report."""
-    run = Run(absolute(out))
+def train(recipe: Recipe, out: PathLike, explicit: Collection[str] = ()) -> tuple[Segmenter, list[Section]]:
+    """Train, or resume, the run at `out`. Returns its best model and the sections of its report.
+
+    A run named by `init` brings its own model settings, except for the `explicit` keys.
+    """
+    run, start = Run(absolute(out)), read_saved_model(recipe.init) if recipe.init else None
+    if start:
+        recipe = with_model_of(recipe, start.recipe, explicit)
+        say(f"Starting from the model in {start.folder}, with its encoders and architecture.")
     run.check(recipe)
-    if recipe.train.batch_size % (count := devices.data_mesh().size):
-        raise UserError(
-            f"train.batch_size must be a multiple of the {count} devices, not {recipe.train.batch_size}."
-        )
+    accumulation_steps(recipe.train, devices.data_mesh().size)
     folders = read_folders(recipe.data)
-    start = read_saved_model(recipe.init) if recipe.init else None
     say(f"Loading the model on {devices.describe_devices()}.")
     model = build_model(recipe, start)
-    if model.uses_prompts:
-        require_prompts([case for cases in folders for case in cases if case.split != "test"])
+    require_prompts([case for cases in folders for case in cases if case.split != "test"], model)
 
     splits: Splits = {name: [] for name in SPLITS}
     for cases in folders:
         examples = prepare(cases, model.preprocessing)
-        for name, part in split_for_training(examples, recipe.data.validation_fraction, recipe.seed).items():
+        own = split_for_training(examples, recipe.data.validation_fraction, recipe.seed)
+        if recipe.data.shots:
+            own["train"] = choose_shots(own["train"], recipe.data.shots, recipe.seed)
+        for name, part in own.items():
             splits[name] += part
     if not splits["train"]:
         raise UserError("The data has no train split. Mark some rows as train, or give another --data.")
     say("Images: " + ", ".join(f"{len(examples)} {name}" for name, examples in splits.items()) + ".")
     if not splits["val"]:
         say("With no validation images there is no early stopping, and the last model counts as the best.")
-    model.expect(prompt for example in splits["train"] + splits["val"] for prompt in example.case.prompts)
+    cases = [example.case for example in splits["train"] + splits["val"]]
+    model.expect(prompt for case in cases if model.reads_prompt(case) for prompt in case.prompts)
+    # Whatever frozen part a batch needs is loaded now, so that the run records its hash.
+    first = splits["train"][0]
+    model.batch(stack([first.read()[0]]), first_prompts([first]))
+    if not any(example.read()[0]["mask"].any() for example in splits["train"]):
+        raise UserError("Every training mask is empty. Check the masks, and data.label if you set it.")
 
     with run.claim(recipe, _hashes(model, splits, start)):
         rows = [(name, e.case.name, e.case.image) for name, examples in splits.items() for e in examples]
@@ -86,7 +99,7 @@ def _hashes(model: Model, splits: Splits, start: SavedModel | None) -> dict[str,
     used = [splits["train"], splits["val"]]
     hashes = {
         "images and masks": digest([[(e.image_digest, e.truth_digest) for e in part] for part in used]),
-        "prompts": digest([[example.case.prompts for example in part] for part in used]),
+        "prompts": digest([[(e.case.prompts, e.case.bottleneck) for e in part] for part in used]),
     }
     hashes |= {f"model.{key}": base["sha256"] for key, base in model.description()["bases"].items()}
     return hashes | ({"init": digest_parameters(start.variables)} if start else {})

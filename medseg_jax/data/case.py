@@ -5,6 +5,11 @@ import dataclasses
 from etils import epath
 
 SPLITS = ("train", "val", "test")
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -12,6 +17,7 @@ class Case:
     """An image with its truth, which is the union of `masks`.
 
     `prompts` are wordings of one request: training draws among them and evaluation takes the first.
+    `attribution` is a ready-made map, and `bottleneck` has M2IB's β, σ and ℓ where its folder sets them.
     """
 
     name: str
@@ -21,3 +27,5 @@ class Case:
     split: str | None = None
     patient: str | None = None
     label: str | None = None
+    attribution: epath.Path | None = None
+    bottleneck: tuple[float | None, float | None, int | None] = (None, None, None)

@@ -5,6 +5,7 @@ from etils import epath
 from jaxtyping import Bool, Int
 from PIL import Image, ImageColor
 
+from medseg_jax.data.case import Case
 from medseg_jax.data.images import open_upright
 from medseg_jax.errors import UserError
 
@@ -12,6 +13,20 @@ from medseg_jax.errors import UserError
 _MAX_EXACT_VALUES = 8
 # How far noise strays from a label's value, as a share of the brightest value.
 _NOISE = 0.06
+
+
+def read_truth(case: Case, size: tuple[int, int]) -> Bool[np.ndarray, "h w"]:
+    """The union of a case's masks, which must have its image's `size`, as width and height."""
+    truth = np.zeros(size[::-1], bool)
+    for path in case.masks:
+        mask = read_mask(path, case.label)
+        if mask.shape != truth.shape:
+            raise UserError(
+                f"{path} is {mask.shape[1]} × {mask.shape[0]} pixels, but its image {case.image} is "
+                f"{size[0]} × {size[1]}. Save both at one size and orientation."
+            )
+        truth |= mask
+    return truth
 
 
 def read_mask(path: epath.Path, label: str | None = None) -> Bool[np.ndarray, "h w"]:

@@ -1,5 +1,7 @@
 """Drawn scans with three kinds of lesion each, of which the prompt names one."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from etils import epath
 from jaxtyping import Bool, UInt8
@@ -17,14 +19,14 @@ KINDS = {
 
 
 def draw_phantom(
-    rng: np.random.Generator,
+    rng: np.random.Generator, kinds: Iterable[str] = KINDS
 ) -> tuple[UInt8[np.ndarray, "h w"], dict[str, Bool[np.ndarray, "h w"]]]:
     """A speckled scan, and the mask of each kind of lesion in it."""
     rows, columns = np.mgrid[:SIZE, :SIZE] / SIZE
     scan = 0.45 + ndimage.gaussian_filter(rng.normal(size=(SIZE, SIZE)), 10) * 1.5
     masks = {}
     corners = rng.permutation([(0.27, 0.27), (0.27, 0.73), (0.73, 0.27), (0.73, 0.73)])
-    for kind, corner in zip(KINDS, corners, strict=False):
+    for kind, corner in zip(kinds, corners, strict=False):
         row, column = corner + rng.uniform(-0.05, 0.05, 2)
         angle = np.arctan2(rows - row, columns - column) + rng.uniform(0, 2 * np.pi)
         outline = rng.uniform(0.11, 0.15) * (1 + 0.12 * np.cos(2 * angle) + 0.06 * np.sin(3 * angle))

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from medseg_jax.data.case import SPLITS
 from medseg_jax.data.store import Example
+from medseg_jax.errors import UserError
 
 Splits = dict[str, list[Example]]
 
@@ -17,8 +18,7 @@ def split_for_training(examples: Sequence[Example], validation_fraction: float, 
         return splits
 
     groups = _groups(splits["train"])
-    # Ranking by a hash makes the choice independent of the order of rows.
-    ranked = sorted(groups, key=lambda name: hashlib.sha256(f"{seed} {name}".encode()).digest())
+    ranked = sorted(groups, key=lambda name: _rank(name, seed))
     held_out: set[int] = set()
     for name in ranked[:-1]:
         if len(held_out) < validation_fraction * len(splits["train"]):
@@ -28,6 +28,19 @@ def split_for_training(examples: Sequence[Example], validation_fraction: float, 
         "val": [example for example in splits["train"] if example.row in held_out],
         "test": splits["test"],
     }
+
+
+def choose_shots(examples: Sequence[Example], count: int, seed: int) -> list[Example]:
+    """A seeded choice of `count` images. A larger choice with the same seed contains it."""
+    images = sorted(
+        {example.image_digest for example in examples}, key=lambda image: _rank(f"shot {image}", seed)
+    )
+    if len(images) < count:
+        raise UserError(
+            f"data.shots is {count}, but only {len(images)} images are left to train on. Lower it."
+        )
+    chosen = set(images[:count])
+    return [example for example in examples if example.image_digest in chosen]
 
 
 def split_for_evaluation(examples: Sequence[Example], seen: Mapping[str, Collection[str]]) -> Splits:
@@ -43,6 +56,11 @@ def split_for_evaluation(examples: Sequence[Example], seen: Mapping[str, Collect
             split = "val"
         splits[split or ("train" if digest in trained_on else "test")].append(example)
     return splits
+
+
+def _rank(name: str, seed: int) -> bytes:
+    """A place in a seeded order that does not depend on the order of rows."""
+    return hashlib.sha256(f"{seed} {name}".encode()).digest()
 
 
 def _groups(examples: Sequence[Example]) -> dict[str, list[Example]]:

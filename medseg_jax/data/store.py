@@ -19,8 +19,7 @@ from medseg_jax import cache
 from medseg_jax.console import track
 from medseg_jax.data.case import Case
 from medseg_jax.data.images import read_image
-from medseg_jax.data.masks import read_mask
-from medseg_jax.errors import UserError
+from medseg_jax.data.masks import read_truth
 from medseg_jax.models.protocol import Arrays, Preprocessing
 
 T = TypeVar("T")
@@ -41,7 +40,8 @@ class Example:
     def read(self) -> tuple[Arrays, "PackedMask"]:
         """The model's inputs with the resized `mask`, and the truth at the image's own size."""
         record = self.store[self.row]
-        return record["arrays"], PackedMask(record["truth"], *map(int, record["shape"]))
+        arrays = record["arrays"] | {"bottleneck": np.array(self.case.bottleneck, np.float64)}
+        return arrays, PackedMask(record["truth"], *map(int, record["shape"]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,8 +68,8 @@ class PreparedCases(tfds.core.GeneratorBasedBuilder, skip_registration=True):  #
 
     def _info(self) -> tfds.core.DatasetInfo:
         arrays = {
-            name: tfds.features.Tensor(shape=shape, dtype=np.uint8, encoding="bytes")
-            for name, shape in self._preprocessing.shapes().items()
+            name: tfds.features.Tensor(shape=shape, dtype=dtype, encoding="bytes")
+            for name, (shape, dtype) in self._preprocessing.layout().items()
         }
         shape = tfds.features.Tensor(shape=(2,), dtype=np.int64)
         features = tfds.features.FeaturesDict({"arrays": arrays, "truth": np.str_, "shape": shape})
@@ -83,17 +83,10 @@ class PreparedCases(tfds.core.GeneratorBasedBuilder, skip_registration=True):  #
 
     def _prepare(self, case: Case) -> dict[str, Any]:
         image = read_image(case.image)
-        truth = np.zeros((image.height, image.width), bool)
-        for path in case.masks:
-            mask = read_mask(path, case.label)
-            if mask.shape != truth.shape:
-                raise UserError(
-                    f"{path} is {mask.shape[1]} × {mask.shape[0]} pixels, but its image {case.image} is "
-                    f"{image.width} × {image.height}. Save both at one size and orientation."
-                )
-            truth |= mask
+        truth = read_truth(case, image.size)
+        inputs = self._preprocessing.inputs(image, case.attribution and read_image(case.attribution))
         return {
-            "arrays": {**self._preprocessing.inputs(image), "mask": self._preprocessing.target(truth)},
+            "arrays": {**inputs, "mask": self._preprocessing.target(truth)},
             "truth": zlib.compress(np.packbits(truth).tobytes()),
             "shape": truth.shape,
         }
@@ -122,7 +115,8 @@ def prepare(cases: Sequence[Case], preprocessing: Preprocessing) -> list[Example
 
 def _digests(case: Case) -> tuple[str, str]:
     masks = [_digest(path.read_bytes()) for path in case.masks]
-    return _digest(case.image.read_bytes()), _digest(repr((masks, case.label)).encode())
+    attribution = case.attribution and _digest(case.attribution.read_bytes())
+    return _digest(case.image.read_bytes()), _digest(repr((masks, case.label, attribution)).encode())
 
 
 def _digest(content: bytes) -> str:

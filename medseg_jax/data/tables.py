@@ -18,8 +18,19 @@ MAX_TABLE_BYTES = 500_000_000
 _MAX_TITLE_ROWS = 50
 # Each column's accepted headings, in lower case and without spaces or punctuation.
 _HEADINGS = {
-    "image": ("image", "images", "img", "imagename", "imagepath", "imagefile", "imgname", "filename", "file"),
-    "mask": ("mask", "masks", "maskname", "maskpath", "maskfile", "groundtruth", "segmentation"),
+    "image": (
+        "image",
+        "images",
+        "img",
+        "imagename",
+        "imagepath",
+        "imagefile",
+        "imgname",
+        "imageid",
+        "filename",
+        "file",
+    ),
+    "mask": ("mask", "masks", "maskname", "maskpath", "maskfile", "maskid", "groundtruth", "segmentation"),
     "text": ("text", "prompt", "prompts", "description", "caption", "report"),
     "split": ("split", "set", "subset"),
     "patient": ("patient", "patientid", "subject", "subjectid"),

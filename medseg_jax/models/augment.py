@@ -20,3 +20,15 @@ def random_zoom(
     planes = jnp.concatenate([jnp.moveaxis(images, -1, 1), masks[:, None]], axis=1).astype(jnp.float32)
     zoomed = jax.vmap(lambda x, zoom: resize_bilinear(x, (x.shape[1], x.shape[2]), zoom))(planes, zooms)
     return jnp.moveaxis(zoomed[:, :-1], 1, -1), zoomed[:, -1] > 0.5
+
+
+def random_flips(key: jax.Array, *arrays: Shaped[Array, "b s s *c"]) -> list[Shaped[Array, "b s s *c"]]:
+    """Give each example one of the square's eight flips and quarter turns, the same in all `arrays`."""
+
+    def turn(x: Shaped[Array, "s s *c"], choices: Bool[Array, "3"]) -> Shaped[Array, "s s *c"]:
+        x = jnp.where(choices[0], x[::-1], x)
+        x = jnp.where(choices[1], x[:, ::-1], x)
+        return jnp.where(choices[2], x.swapaxes(0, 1), x)
+
+    choices = jax.random.bernoulli(key, shape=(len(arrays[0]), 3))
+    return [jax.vmap(turn)(x, choices) for x in arrays]

@@ -41,6 +41,9 @@ def fetch_base(key: str, source: str, revision: str | None = None, *, weights: b
 
 def load_base(key: str, source: str, saved: SavedModel | None) -> Base | None:
     """The base for `model.<key>`, or None for random weights. With `saved`, it must be that model's base."""
+    # A model that trained on ready-made maps never met its CLIP, and so records nothing about it.
+    if saved and key not in saved.description["bases"] and key not in saved.variables["params"]:
+        saved = None
     expected = saved.description["bases"].get(key) if saved else None
     base = None
     if source != RANDOM_TINY:

@@ -15,7 +15,7 @@ def count_parameters(tree: Tree) -> int:
 
 
 def count_multiply_adds(function: Callable[..., Any], *arguments: Any) -> int:
-    """In all matrix products and convolutions, frozen ones included. Loops and branches are not handled."""
+    """In all products and convolutions, frozen ones included. A branch would count each of its arms."""
     return _count(jax.make_jaxpr(function)(*arguments).jaxpr)
 
 
@@ -30,5 +30,6 @@ def _count(jaxpr: core.Jaxpr) -> int:
             outputs = shapes[1][equation.params["dimension_numbers"].rhs_spec[0]]
             total += math.prod(shapes[2]) * math.prod(shapes[1]) // outputs
         else:
-            total += sum(map(_count, core.jaxprs_in_params(equation.params)))
+            repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
+            total += repeats * sum(map(_count, core.jaxprs_in_params(equation.params)))
     return total

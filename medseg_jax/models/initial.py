@@ -21,8 +21,10 @@ def initial_variables(
         draw = jax.jit(lambda key: {p: v for p, v in flatten_dict(init(key)).items() if p not in given})
         return unflatten_dict(given | jax.device_get(draw(jax.random.key(seed, impl="rbg"))))
 
+    shapes = jax.eval_shape(init, jax.random.key(0))
     variables = merge({"params": pretrained}, saved.variables)
-    expected = {p: leaf.shape for p, leaf in flatten_dict(jax.eval_shape(init, jax.random.key(0))).items()}
+    variables["params"].pop("clip", None)  # A random CLIP is stored beside the model, but is no part of it.
+    expected = {path: leaf.shape for path, leaf in flatten_dict(shapes).items()}
     found = {path: leaf.shape for path, leaf in flatten_dict(variables).items()}
     if differing := sorted(set(expected.items()) ^ set(found.items())):
         raise UserError(

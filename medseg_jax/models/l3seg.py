@@ -2,29 +2,29 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
-from tokenizers import Tokenizer
 
 from conversion.pretrained import build_module
 from conversion.tensor_files import read_json
 from l3seg_jax import L3Seg, L3SegConfig, SwinConfig
+from medseg_jax.data.case import Case
 from medseg_jax.devices import compute_dtype
 from medseg_jax.errors import UserError
 from medseg_jax.models.augment import random_zoom
 from medseg_jax.models.bases import RANDOM_TINY, Base, fetch_base, load_base
 from medseg_jax.models.cost import count_multiply_adds, count_parameters
 from medseg_jax.models.initial import initial_variables
-from medseg_jax.models.preprocessing import Stretch
+from medseg_jax.models.preprocessing import IMAGENET, Stretch
 from medseg_jax.models.prompt_encoder import PromptEncoder
 from medseg_jax.models.protocol import Arrays, Batch
-from medseg_jax.models.tokenizers import load_tokenizer
+from medseg_jax.models.tokenizers import PromptTokenizer
 from medseg_jax.saved_model import SavedModel
-from medseg_jax.settings import L3SegSettings
+from medseg_jax.settings import L3SegSettings, Recipe
 from medseg_nn import Bert, BertConfig, dice_bce_loss, partition
 from medseg_nn.masks import Tree
 
@@ -38,10 +38,8 @@ _PUBLISHED = {
     "microsoft/swinv2-tiny-patch4-window8-256": SwinConfig(),
     "medicalai/ClinicalBERT": BertConfig(),
 }
-_IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 _ZOOM_RANGE = (0.95, 1.2)
 _MEASURED_TOKENS = 24
-_TOKENIZER_FILE = "tokenizer.json"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,9 +57,11 @@ class L3SegModel:
     def preprocessing(self) -> Stretch:
         return Stretch(self.settings.image_size)
 
-    @property
-    def uses_prompts(self) -> bool:
-        return self.prompts is not None
+    def reads_prompt(self, case: Case) -> bool:
+        return self.settings.fusion
+
+    def remarks(self, cases: Sequence[Case]) -> list[str]:
+        return []
 
     def trainable_mask(self) -> Tree:
         return self.module.trainable_mask(self.variables["params"])
@@ -81,8 +81,7 @@ class L3SegModel:
         }
 
     def files(self) -> dict[str, str]:
-        tokenizer = self.prompts and self.prompts.tokenizer
-        return {_TOKENIZER_FILE: tokenizer.to_str()} if tokenizer else {}
+        return self.prompts.tokenizer.files() if self.prompts else {}
 
     def expect(self, prompts: Iterable[str]) -> None:
         if self.prompts:
@@ -90,13 +89,23 @@ class L3SegModel:
 
     def batch(self, inputs: Arrays, prompts: Sequence[str]) -> Batch:
         text, text_mask = self.prompts(prompts) if self.prompts else (None, None)
-        return {**inputs, "text": text, "text_mask": text_mask}
+        return {"image": inputs["image"], "mask": inputs.get("mask"), "text": text, "text_mask": text_mask}
 
-    def forward(self, variables: Tree, batch: Batch, train: bool) -> tuple[Float[Array, "b y x"], Tree]:
+    def encode(self, variables: Tree, batch: Batch) -> Any:
         mean, std = (np.array(self.normalisation[name], np.float32) for name in ("mean", "std"))
-        inputs = ((batch["image"] / 255 - mean) / std, batch["text"], batch["text_mask"])
+        return self.module.apply(variables, (batch["image"] / 255 - mean) / std, method="encode_image")
+
+    def decode(
+        self, variables: Tree, features: Any, batch: Batch, train: bool
+    ) -> tuple[Float[Array, "b y x"], Tree]:
+        inputs = (features, batch["text"], batch["text_mask"])
         logits, state = self.module.apply(
-            variables, *inputs, train=train, method="segment", mutable="batch_stats"
+            variables,
+            *inputs,
+            size=batch["image"].shape[1:3],
+            train=train,
+            method="decode",
+            mutable="batch_stats",
         )
         return logits, state["batch_stats"]
 
@@ -110,23 +119,22 @@ class L3SegModel:
         return dice_bce_loss(logits, batch["mask"])
 
 
-def build(settings: L3SegSettings, seed: int, saved: SavedModel | None) -> L3SegModel:
+def build(recipe: Recipe, saved: SavedModel | None) -> L3SegModel:
+    settings = cast(L3SegSettings, recipe.model)
     sources = _sources(settings)
     bases = {key: base for key, source in sources.items() if (base := load_base(key, source, saved))}
     config = _config(settings, {key: base.module.config for key, base in bases.items()})
     module = L3Seg(config, compute_dtype(settings.precision))
     pretrained = {key: base.params for key, base in bases.items()}
     variables = initial_variables(
-        lambda key: module.init(key, *_example(settings, 1)), pretrained, seed, saved
+        lambda key: module.init(key, *_example(settings, 1)), pretrained, recipe.seed, saved
     )
 
     prompts = None
     if settings.fusion:
-        tokenizer = None
-        if "text" in bases and saved:
-            tokenizer = Tokenizer.from_str((saved.folder / _TOKENIZER_FILE).read_text())
-        elif "text" in bases:
-            tokenizer = load_tokenizer(bases["text"].repository.folder)
+        tokenizer = PromptTokenizer.of(
+            bases.get("text"), saved, config.text.vocabulary, config.text.max_length
+        )
         prompts = PromptEncoder(Bert(config.text, module.dtype), variables["params"].pop("text"), tokenizer)
 
     recorded = saved.description["preprocessing"] if saved else _normalisation(bases.get("vision"))
@@ -135,7 +143,8 @@ def build(settings: L3SegSettings, seed: int, saved: SavedModel | None) -> L3Seg
     return L3SegModel(module, settings, variables, prompts, normalisation, records)
 
 
-def measure(settings: L3SegSettings) -> dict[str, Any]:
+def measure(recipe: Recipe) -> dict[str, Any]:
+    settings = cast(L3SegSettings, recipe.model)
     encoders = {
         key: _PUBLISHED.get(source) or build_module(fetch_base(key, source, weights=False)).config
         for key, source in _sources(settings).items()
@@ -148,7 +157,7 @@ def measure(settings: L3SegSettings) -> dict[str, Any]:
     trainable, frozen = partition(variables["params"], module.trainable_mask(variables["params"]))
 
     total = count_multiply_adds(module.apply, variables, images, ids)
-    vision = count_multiply_adds(lambda v: module.apply(v, method=lambda m: m.vision(images)), variables)
+    vision = count_multiply_adds(lambda v: module.apply(v, images, method="encode_image"), variables)
     text = settings.fusion and count_multiply_adds(
         lambda v: module.apply(v, ids, method="encode_text"), variables
     )
@@ -186,6 +195,6 @@ def _example(settings: L3SegSettings, tokens: int) -> tuple[Array, Array]:
 def _normalisation(vision: Base | None) -> dict[str, list[float]]:
     """The encoder's own mean and deviation. Every published Swin has ImageNet's."""
     if vision is None or not (file := vision.repository.folder / "preprocessor_config.json").is_file():
-        return _IMAGENET
+        return IMAGENET
     published = read_json(file)
-    return {name: published.get(f"image_{name}", default) for name, default in _IMAGENET.items()}
+    return {name: published.get(f"image_{name}", default) for name, default in IMAGENET.items()}

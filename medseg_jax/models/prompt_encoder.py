@@ -9,34 +9,32 @@ from collections.abc import Iterable, Sequence
 import jax
 import numpy as np
 from jaxtyping import Bool, Float
-from tokenizers import Tokenizer
 
-from medseg_jax.errors import UserError
-from medseg_jax.models.tokenizers import hash_words
+from medseg_jax.models.tokenizers import PromptTokenizer
 from medseg_nn import Bert
 from medseg_nn.masks import Tree
 
-_SHORTEST_BUCKET = 32
 _BATCH = 8
-_MAX_CHARACTERS = 20_000
 
 
 class PromptEncoder:
     """Features wait in a nameless temporary file, so memory does not grow with the number of prompts."""
 
-    def __init__(self, module: Bert, params: Tree, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, module: Bert, params: Tree, tokenizer: PromptTokenizer) -> None:
         self.module, self.params, self.tokenizer = module, params, tokenizer
         self._apply = jax.jit(module.apply)
         self._spans: dict[str, tuple[int, int]] = {}
-        self._length = self._bucket(1)
+        self._length = self.tokenizer.bucket(1)
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
     def expect(self, prompts: Iterable[str]) -> None:
         """Encode the new ones among `prompts`, and pad to the longest one's bucket from now on."""
-        new = {prompt: self._tokenize(prompt) for prompt in sorted(set(prompts) - self._spans.keys())}
-        for length in sorted({self._bucket(len(ids)) for ids in new.values()}):
-            group = [(prompt, ids) for prompt, ids in new.items() if self._bucket(len(ids)) == length]
+        new = {prompt: self.tokenizer(prompt) for prompt in sorted(set(prompts) - self._spans.keys())}
+        for length in sorted({self.tokenizer.bucket(len(ids)) for ids in new.values()}):
+            group = [
+                (prompt, ids) for prompt, ids in new.items() if self.tokenizer.bucket(len(ids)) == length
+            ]
             rows = _BATCH if len(group) > 1 else 1
             for start in range(0, len(group), rows):
                 self._encode(group[start : start + rows], rows, length)
@@ -67,19 +65,3 @@ class PromptEncoder:
         for row, (prompt, ids) in enumerate(group):
             self._spans[prompt] = (self._file.seek(0, os.SEEK_END), len(ids))
             self._file.write(features[row, : len(ids)].tobytes())
-
-    def _bucket(self, tokens: int) -> int:
-        return min(max(_SHORTEST_BUCKET, 1 << (tokens - 1).bit_length()), self.module.config.max_length)
-
-    def _tokenize(self, prompt: str) -> list[int]:
-        config = self.module.config
-        if len(prompt) <= _MAX_CHARACTERS:
-            ids = (
-                self.tokenizer.encode(prompt).ids if self.tokenizer else hash_words(prompt, config.vocabulary)
-            )
-            if len(ids) <= config.max_length:
-                return ids
-        raise UserError(
-            f"The prompt that begins {prompt[:60]!r} is longer than the {config.max_length} tokens that the "
-            "text encoder reads. Shorten it."
-        )

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, UInt8
 from PIL import Image
 
+from medseg_jax.data.case import Case
 from medseg_nn.masks import Tree
 
 Arrays = Mapping[str, np.ndarray]
@@ -21,10 +22,10 @@ def stack(items: Sequence[Arrays]) -> Arrays:
 class Preprocessing(Protocol):
     """Between an image's own size and the model's. Its `repr` keys the prepared data."""
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shapes of the 8-bit `inputs`, and that of the `target` under the name `mask`."""
+    def layout(self) -> dict[str, tuple[tuple[int, ...], type]]:
+        """The shape and type of each of the `inputs`, and of the `target` under the name `mask`."""
 
-    def inputs(self, image: Image.Image) -> Arrays: ...
+    def inputs(self, image: Image.Image, attribution: Image.Image | None) -> Arrays: ...
 
     def target(self, mask: Bool[np.ndarray, "h w"]) -> UInt8[np.ndarray, "y x"]: ...
 
@@ -34,17 +35,14 @@ class Preprocessing(Protocol):
 
 
 class Model(Protocol):
-    """`forward`, `augment` and `loss` are pure and run under `jit`; the rest runs on the host."""
+    """`encode`, `decode`, `augment` and `loss` are pure and run under `jit`; the rest runs on the host."""
 
     @property
     def preprocessing(self) -> Preprocessing: ...
 
     @property
-    def uses_prompts(self) -> bool: ...
-
-    @property
     def variables(self) -> Tree:
-        """The `params` and `batch_stats` that `forward` starts from."""
+        """The `params` and `batch_stats` that `encode` and `decode` start from."""
 
     def trainable_mask(self) -> Tree: ...
 
@@ -57,13 +55,23 @@ class Model(Protocol):
     def files(self) -> dict[str, str]:
         """Further files for the model's folder, by name."""
 
+    def reads_prompt(self, case: Case) -> bool: ...
+
+    def remarks(self, cases: Sequence[Case]) -> list[str]:
+        """What a reader of scores on these cases should know."""
+
     def expect(self, prompts: Iterable[str]) -> None:
         """Announce a job's prompts, so that bad ones fail early and all batches get one shape."""
 
     def batch(self, inputs: Arrays, prompts: Sequence[str]) -> Batch:
         """`inputs` with whatever frozen parts compute from them and from the prompts."""
 
-    def forward(self, variables: Tree, batch: Batch, train: bool) -> tuple[Float[Array, "b y x"], Tree]:
+    def encode(self, variables: Tree, batch: Batch) -> Any:
+        """The images' features, which serve any number of prompts."""
+
+    def decode(
+        self, variables: Tree, features: Any, batch: Batch, train: bool
+    ) -> tuple[Float[Array, "b y x"], Tree]:
         """Logits, and the new `batch_stats`."""
 
     def augment(self, key: jax.Array, batch: Batch) -> Batch: ...

@@ -1,7 +1,7 @@
 """Masks drawn over their images, in the L³Seg paper's colours."""
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 from PIL import Image
 
 CORRECT, MISSED, EXTRA = (255, 255, 0), (255, 0, 0), (0, 255, 0)
@@ -12,6 +12,13 @@ def thumbnail(image: Image.Image, longest_side: int) -> Image.Image:
     small = image.copy()
     small.thumbnail((longest_side, longest_side))
     return small
+
+
+def draw_heat(image: Image.Image, values: Float[np.ndarray, "h w"]) -> Image.Image:
+    """A map from 0 to 1 over `image`, from blue through green to red."""
+    scaled = np.asarray(Image.fromarray(values).resize(image.size, Image.Resampling.BILINEAR))
+    colours = np.clip(1.5 - np.abs(4 * scaled[..., None] - np.array([3, 2, 1])), 0, 1)
+    return Image.blend(image, Image.fromarray((255 * colours).astype(np.uint8)), _OPACITY)
 
 
 def draw_overlay(

@@ -42,6 +42,7 @@ class Section:
     title: str
     metrics: dict[str, float]
     controls: Mapping[str, dict[str, float]]
+    remarks: list[str]
     histogram: str
     gallery: dict[str, list[Picture]]
 
@@ -69,7 +70,8 @@ def describe_results(
         )
     histogram = _svg(charts.dice_histogram([overlap.dice for overlap in overlaps]))
     gallery = {heading: [pictures[index] for index in row] for heading, row in rows.items()}
-    return Section(title, summarise(overlaps), controls or {}, histogram, gallery)
+    remarks = segmenter.model.remarks([example.case for example in examples])
+    return Section(title, summarise(overlaps), controls or {}, remarks, histogram, gallery)
 
 
 def write_report(

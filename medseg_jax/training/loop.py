@@ -18,9 +18,10 @@ from medseg_jax.segmenter import Segmenter
 from medseg_jax.settings import Recipe
 from medseg_jax.training.checkpoints import Checkpoints, EarlyStopping
 from medseg_jax.training.history import Line, Log, StepRecorder
+from medseg_jax.training.optimizer import make_optimizer
 from medseg_jax.training.run import Run
 from medseg_jax.training.signals import Interrupted, deferred_signals
-from medseg_jax.training.trainer import Trainer, make_optimizer
+from medseg_jax.training.trainer import Trainer, accumulation_steps
 
 _SMOOTHING_STEPS = 20
 
@@ -34,7 +35,8 @@ class Loop:
         self.epoch_steps = -(-len(splits["train"]) // settings.batch_size)
         self.total_steps = settings.epochs * self.epoch_steps
         self.total_steps = min(self.total_steps, settings.max_steps or self.total_steps)
-        self.trainer = Trainer(model, make_optimizer(settings, self.total_steps), recipe.seed, data_mesh())
+        optimizer, mesh = make_optimizer(settings, self.total_steps, self.epoch_steps), data_mesh()
+        self.trainer = Trainer(model, optimizer, recipe.seed, mesh, accumulation_steps(settings, mesh.size))
         self.segmenter = Segmenter(model, recipe, self.trainer.variables())
         self.stopping = EarlyStopping()
         self._recent: collections.deque[Line] = collections.deque(maxlen=_SMOOTHING_STEPS)
@@ -61,7 +63,10 @@ class Loop:
         ):
             for step, (inputs, prompts) in enumerate(batches, start=steps.start + 1):
                 recorder.record(step, self.trainer.step(self.model.batch(inputs, prompts)))
-                if step % self.epoch_steps == 0 or step == steps.stop:
+                if (
+                    step % (self.epoch_steps * self.recipe.train.validate_every_epochs) == 0
+                    or step == steps.stop
+                ):
                     recorder.wait()
                     self._end_epoch(step, validation)
 
@@ -96,10 +101,11 @@ class Loop:
         message, is_best = f"Epoch {epoch}/{-(-self.total_steps // self.epoch_steps)}: {self._status()}", True
         if examples:
             self.segmenter.variables = self.trainer.variables()
+            monitor = self.recipe.train.monitor
             metrics = summarise(score(self.segmenter, examples, first_prompts(examples)))
             validation.append({"step": step, "epoch": epoch, **metrics})
-            is_best = self.stopping.update(epoch, metrics["dice_pooled"], self.recipe.train.patience)
-            message += f", validation Dice {metrics['dice_pooled']:.4f} pooled{' (best)' if is_best else ''}"
+            is_best = self.stopping.update(epoch, metrics[monitor], self.recipe.train.patience)
+            message += f", validation {monitor} {metrics[monitor]:.4f}{' (best)' if is_best else ''}"
         if is_best:
             save_model(self.run.best_model, self.model, self.recipe, self.trainer.trained(), self.seen)
         say(message)

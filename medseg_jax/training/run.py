@@ -20,8 +20,6 @@ from medseg_jax.training.history import read_lines
 FORMAT_VERSION = 1
 # The demo draws its data into its run, before the run begins.
 PHANTOMS = "phantoms"
-# Paths may change between starts, because what they hold is compared by its hash.
-_FREE_SETTINGS = ("checkpoint.", "data.folders", "init", "model.vision", "model.text")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,5 +99,6 @@ class Run:
 
 
 def _settings(recipe: Recipe) -> dict[str, Any]:
-    flat = flatten(recipe.model_dump(mode="json"))
-    return {key: value for key, value in flat.items() if not key.startswith(_FREE_SETTINGS)}
+    # Paths may change between starts, because what they hold is compared by its hash.
+    free = {"checkpoint.every_steps", "data.folders", "init", *(f"model.{key}" for key in recipe.model.BASES)}
+    return {key: value for key, value in flatten(recipe.model_dump(mode="json")).items() if key not in free}

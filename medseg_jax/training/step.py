@@ -34,18 +34,37 @@ def train_step(
     frozen: Tree,
     batch: Any,
     key: jax.Array,
+    *,
+    accumulation: int = 1,
 ) -> tuple[TrainState, dict[str, Float[Array, ""]]]:
     """The next state, with this step's `loss` and `gradient_norm`.
 
     Pass the same `key` each time: it is folded with the step. Bind the first two arguments, then jit the
-    rest and donate the state.
+    rest and donate the state. With `accumulation`, the batch is taken in that many parts, one after another.
     """
 
-    def loss_of(params: Tree) -> tuple[Float[Array, ""], Tree]:
-        variables = {"params": merge(frozen, params), "batch_stats": state.batch_stats}
-        return loss_function(variables, batch, jax.random.fold_in(key, state.step))
+    def gradients_of(part: Any, batch_stats: Tree, key: jax.Array) -> tuple[tuple[Array, Tree], Tree]:
+        def loss_of(params: Tree) -> tuple[Float[Array, ""], Tree]:
+            return loss_function({"params": merge(frozen, params), "batch_stats": batch_stats}, part, key)
 
-    (loss, batch_stats), gradients = jax.value_and_grad(loss_of, has_aux=True)(state.params)
+        (loss, batch_stats), gradients = jax.value_and_grad(loss_of, has_aux=True)(state.params)
+        return (loss, gradients), batch_stats
+
+    def accumulate(carry: tuple[Any, Tree], item: tuple[Any, jax.Array]) -> tuple[tuple[Any, Tree], None]:
+        (mean, batch_stats), (part, key) = carry, item
+        result, batch_stats = gradients_of(part, batch_stats, key)
+        return (optax.tree.add_scale(mean, 1 / accumulation, result), batch_stats), None
+
+    key = jax.random.fold_in(key, state.step)
+    if accumulation == 1:
+        (loss, gradients), batch_stats = gradients_of(batch, state.batch_stats, key)
+    else:
+        # Interleaved, so that each part spans all the devices that the batch is split over.
+        parts = jax.tree.map(lambda x: x.reshape(-1, accumulation, *x.shape[1:]).swapaxes(0, 1), batch)
+        start = ((jnp.zeros(()), optax.tree.zeros_like(state.params)), state.batch_stats)
+        items = (parts, jax.random.split(key, accumulation))
+        ((loss, gradients), batch_stats), _ = jax.lax.scan(accumulate, start, items)
+
     updates, optimizer_state = optimizer.update(gradients, state.optimizer, state.params)
     params = optax.apply_updates(state.params, updates)
     metrics = {"loss": loss, "gradient_norm": optax.tree.norm(gradients)}

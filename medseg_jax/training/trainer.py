@@ -7,30 +7,49 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from medseg_jax import devices
+from medseg_jax.errors import UserError
 from medseg_jax.models.protocol import Batch, Model
 from medseg_jax.settings import TrainSettings
 from medseg_jax.training.step import TrainState, train_step
 from medseg_nn.masks import Tree, merge, partition
 
 
-def make_optimizer(settings: TrainSettings, steps: int) -> optax.GradientTransformation:
-    """AdamW, with a rate that falls along a cosine over all `steps`."""
-    floor = min(settings.final_learning_rate / settings.learning_rate, 1)
-    schedule = optax.cosine_decay_schedule(settings.learning_rate, steps, floor)
-    return optax.adamw(schedule, weight_decay=settings.weight_decay)
+def accumulation_steps(settings: TrainSettings, device_count: int) -> int:
+    """In how many parts a batch is taken."""
+    share, uneven = divmod(settings.batch_size, device_count)
+    if uneven:
+        raise UserError(
+            f"train.batch_size must be a multiple of the {device_count} devices, not {settings.batch_size}."
+        )
+    parts, uneven = divmod(share, min(settings.micro_batch_size or share, share))
+    if uneven:
+        raise UserError(
+            f"train.micro_batch_size must divide the {share} images that each device gets of a batch."
+        )
+    return parts
 
 
 class Trainer:
-    def __init__(self, model: Model, optimizer: optax.GradientTransformation, seed: int, mesh: Mesh) -> None:
-        def loss_function(variables: Tree, batch: Batch, key: jax.Array) -> tuple[jax.Array, Tree]:
-            batch = model.augment(key, batch)
-            logits, batch_stats = model.forward(variables, batch, True)
+    def __init__(
+        self,
+        model: Model,
+        optimizer: optax.GradientTransformation,
+        seed: int,
+        mesh: Mesh,
+        accumulation: int = 1,
+    ) -> None:
+        def loss_function(variables: Tree, batch: Batch, _: jax.Array) -> tuple[jax.Array, Tree]:
+            logits, batch_stats = model.decode(variables, model.encode(variables, batch), batch, train=True)
             return model.loss(logits, batch), batch_stats
+
+        def step(state: TrainState, frozen: Tree, batch: Batch, key: jax.Array) -> tuple[TrainState, dict]:
+            # On the whole batch, so that the draws do not depend on the parts it is taken in.
+            batch = model.augment(jax.random.fold_in(key, state.step), batch)
+            return train_step(loss_function, optimizer, state, frozen, batch, key, accumulation=accumulation)
 
         replicated = NamedSharding(mesh, PartitionSpec())
         trainable, frozen = partition(model.variables["params"], model.trainable_mask())
         create = jax.jit(functools.partial(TrainState.create, optimizer=optimizer), out_shardings=replicated)
-        step = functools.partial(train_step, loss_function, optimizer)
 
         self.mesh = mesh
         self.state: TrainState = create(trainable, model.variables["batch_stats"])

@@ -67,8 +67,8 @@ def test_a_result_depends_on_neither_its_batch_nor_the_prompt_bucket(trained_run
     segmenter = medseg_jax.load(trained_run)
     images = [Image.open(path).convert("RGB") for path in sorted(phantoms.glob("images/test*"))[:2]]
     alone = segmenter.logits(images[0], PROMPT)
-    requests = [segmenter.request(images[0], PROMPT), segmenter.request(images[1], "dark " * 40)]
-    assert relative_error(next(segmenter.stream(requests, 8))[1], alone) < 1e-5
+    requests = [segmenter.request(images[0], [PROMPT]), segmenter.request(images[1], ["dark " * 40, "ring"])]
+    assert relative_error(next(segmenter.stream(requests, 8))[1][0], alone) < 1e-5
 
 
 def test_a_prompt_is_encoded_once_and_never_cut(segmenter, monkeypatch):
@@ -118,7 +118,7 @@ def test_predict_overwrites_only_its_own_results(medseg, trained_run, phantoms, 
     data = shutil.copytree(phantoms, tmp_path / "data")
     command = ["predict", trained_run, data / "images/test_000.png", "--text", PROMPT, "--out"]
     for folder in ("images", "masks"):
-        assert "not an earlier prediction" in medseg(*command, data / folder, fails=True)
+        assert "not an earlier result" in medseg(*command, data / folder, fails=True)
         assert (data / folder / "test_000.png").read_bytes() == (
             phantoms / folder / "test_000.png"
         ).read_bytes()

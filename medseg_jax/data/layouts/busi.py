@@ -7,13 +7,14 @@ from etils import epath
 
 from medseg_jax.data.case import Case
 from medseg_jax.data.images import is_image
+from medseg_jax.data.layouts.options import Options
 from medseg_jax.data.lookup import child, children
 from medseg_jax.errors import UserError
 
 DIAGNOSES = ("benign", "malignant", "normal")
 
 
-def read_busi(root: epath.Path, level: str) -> list[Case]:
+def read_busi(root: epath.Path, options: Options) -> list[Case]:
     """Cases without prompts, named as medvlsm names them: `benign (12).png` is `12_benign`."""
     root = child(root, "Dataset_BUSI_with_GT") or root
     cases = []
@@ -28,5 +29,5 @@ def read_busi(root: epath.Path, level: str) -> list[Case]:
         for number, image in images.items():
             if not masks[number]:
                 raise UserError(f"{image} has no mask. Restore {image.stem}_mask.png beside it.")
-            cases.append(Case(f"{number}_{diagnosis}", image, tuple(masks[number])))
+            cases.append(Case(f"{number}_{diagnosis}", image, tuple(masks[number]), label=options.label))
     return cases

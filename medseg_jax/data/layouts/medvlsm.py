@@ -6,30 +6,34 @@ from etils import epath
 
 from medseg_jax.data.case import SPLITS, Case
 from medseg_jax.data.layouts.busi import DIAGNOSES, read_busi
+from medseg_jax.data.layouts.options import Options
 from medseg_jax.data.lookup import ImageFinder, child
 from medseg_jax.errors import UserError
 
 
-def read_medvlsm(root: epath.Path, level: str) -> list[Case] | None:
+def read_medvlsm(root: epath.Path, options: Options) -> list[Case] | None:
     if (annotations := child(root, "anns")) is None:
         return None
-    published = {case.name: case for case in read_busi(root, level)}
+    published = {case.name: case for case in read_busi(root, options)}
     finder, images, masks = ImageFinder(), child(root, "images"), child(root, "masks")
 
     def to_case(entry: dict, split: str, file: epath.Path) -> Case:
         name = epath.Path(entry["img_name"]).stem
         # Part A is the prompt without its place.
-        key = {"full": "p6", "part_a": "p4" if name.endswith(DIAGNOSES) else "p5"}.get(level, level)
+        levels = {"full": "p6", "part_a": "p4" if name.endswith(DIAGNOSES) else "p5", "word": "p1"}
+        key = levels.get(options.level, options.level)
         if key not in entry["prompts"]:
             raise UserError(f"{file} has no prompt {key} for {name}. Choose another data.prompts.")
         wordings = entry["prompts"][key]
         prompts = (wordings,) if isinstance(wordings, str) else tuple(wordings)
         if name in published:
-            return Case(name, published[name].image, published[name].masks, prompts, split)
+            return Case(
+                name, published[name].image, published[name].masks, prompts, split, label=options.label
+            )
         image, mask = finder.find(entry["img_name"], images), finder.find(entry["mask_name"], masks)
         if image is None or mask is None:
             raise UserError(f"{file} lists {name}, whose {'mask' if image else 'image'} is not in {root}.")
-        return Case(name, image, (mask,), prompts, split)
+        return Case(name, image, (mask,), prompts, split, label=options.label)
 
     cases = []
     for split in SPLITS:

@@ -5,12 +5,13 @@ import re
 from etils import epath
 
 from medseg_jax.data.case import SPLITS, Case
+from medseg_jax.data.layouts.options import Options
 from medseg_jax.data.lookup import ImageFinder, child
 from medseg_jax.data.tables import TABLE_SUFFIXES, clean_text, read_table
 from medseg_jax.errors import UserError
 
 
-def read_qata(root: epath.Path, level: str) -> list[Case]:
+def read_qata(root: epath.Path, options: Options) -> list[Case]:
     finder, cases = ImageFinder(), []
     for split in SPLITS:
         folder = child(root, f"{split} set", split)
@@ -20,8 +21,7 @@ def read_qata(root: epath.Path, level: str) -> list[Case]:
         table = child(child(root, "prompt"), *(split + suffix for suffix in TABLE_SUFFIXES))
         if table is None:
             raise UserError(f"{folder} has no prompts. Put their table at {root / 'prompt' / split}.csv.")
-        if level not in ("full", "part_a"):
-            raise UserError(f"QaTa-COV19 has no prompt level {level}. Set data.prompts to full or part_a.")
+        options.require_level(root, "full", "part_a", "word")
 
         for row in read_table(table):
             # The table names the mask.
@@ -30,10 +30,9 @@ def read_qata(root: epath.Path, level: str) -> list[Case]:
             if image is None or mask is None:
                 raise UserError(f"{row.where}: {name} is not in {masks if image else images}.")
             text = clean_text(row.cells.get("text", ""))
-            if level == "part_a":
-                text = ",".join(text.split(",")[:2])
-            patient = re.match(r"sub-[^_]+", image.name)
+            text = {"full": text, "part_a": ",".join(text.split(",")[:2]), "word": "infection"}[options.level]
+            prompts, patient = (text,) if text else (), re.match(r"sub-[^_]+", image.name)
             cases.append(
-                Case(image.stem, image, (mask,), (text,) if text else (), split, patient and patient[0])
+                Case(image.stem, image, (mask,), prompts, split, patient and patient[0], options.label)
             )
     return cases

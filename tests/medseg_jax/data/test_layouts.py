@@ -9,6 +9,7 @@ from PIL import Image
 
 from medseg_jax import UserError
 from medseg_jax.data.layouts import read_cases
+from medseg_jax.data.masks import read_mask
 from medseg_jax.settings import DataSettings, Folder
 from tests.support import shared
 
@@ -126,3 +127,55 @@ def test_the_published_data_sets(name, counts):
         assert collections.Counter(len(case.masks) for case in full) == {1: 763, 2: 16, 3: 1}
     if name == "qata-cov19":
         assert all((case.patient is None) == case.name.startswith("covid_") for case in full)
+
+
+@pytest.mark.parametrize(
+    ("name", "counts", "word"),
+    [
+        ("isic", {None: 98}, "skin melanoma"),
+        ("covid-qu-ex", {"train": 90, "val": 15, "test": 45}, "lung"),
+        ("chest-ct", {None: 36}, "lung"),
+        ("kvasir-seg", {"train": 800, "val": 100, "test": 100}, "polyp"),
+        ("originals/kvasir-seg", {None: 2}, "polyp"),
+    ],
+)
+def test_the_published_data_sets_bring_their_word(name, counts, word):
+    cases = read(shared(f"data/{name}"), prompts="word")
+    assert collections.Counter(case.split for case in cases) == counts
+    assert {case.prompts for case in cases} == {(word,)}
+
+
+def test_chest_ct_gives_the_lungs_alone_and_covid_qu_ex_either_kind_of_mask():
+    for case in read(shared("data/chest-ct"))[::3]:
+        colours = np.asarray(Image.open(case.masks[0]))
+        assert np.mean(read_mask(case.masks[0], case.label) != (colours[..., 2] > 127)) < 0.002
+    for label, folder in ((None, "lung masks"), ("infection", "infection masks")):
+        assert {case.masks[0].parent.name for case in read(shared("data/covid-qu-ex"), label=label)} == {
+            folder
+        }
+
+
+def write_images(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (4, 4)).save(root / name)
+
+
+def test_isic_and_chest_ct_as_their_publishers_ship_them(tmp_path):
+    write_images(
+        tmp_path / "skin",
+        "ISBI2016_ISIC_Part1_Training_Data/ISIC_0000001.jpg",
+        "ISBI2016_ISIC_Part1_Training_GroundTruth/ISIC_0000001_Segmentation.png",
+        "ISIC-2017_Test_v2_Data/ISIC-2017_Test_v2_Data/ISIC_0000002.jpg",
+        "ISIC-2017_Test_v2_Data/ISIC-2017_Test_v2_Data/ISIC_0000002_superpixels.png",
+        "ISIC-2017_Test_v2_Part1_GroundTruth/ISIC_0000002_segmentation.png",
+    )
+    assert [(c.name, c.split) for c in read(tmp_path / "skin")] == [
+        ("ISIC_0000001", "train"),
+        ("ISIC_0000002", "test"),
+    ]
+
+    write_images(tmp_path / "ct", "images/images/ID07_3.jpg", "masks/masks/ID07_mask_3.jpg")
+    (tmp_path / "ct/train.csv").write_text("ImageId,MaskId\nID07_3.jpg,ID07_mask_3.jpg\n")
+    (case,) = read(tmp_path / "ct", label="heart")
+    assert (case.patient, case.prompts, case.label) == ("ID07", ("heart",), "#00ff00")

@@ -1,0 +1,2 @@
+# Simple-ViLMedSAM on several data sets, to be scored on one that it never saw.
+extends: vilmedsam

@@ -1,0 +1,92 @@
+"""From images named on the command line to result files that overwrite nothing of the user's."""
+
+import collections
+import dataclasses
+import io
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from etils import epath
+from PIL import Image, PngImagePlugin
+
+from medseg_jax.data.images import is_image, read_image
+from medseg_jax.data.lookup import children, fold
+from medseg_jax.errors import UserError
+from medseg_jax.files import absolute, write_atomically
+
+OVERLAY_PIXELS = 1024
+# Written into every result, so that a later run can tell them from the user's own files.
+_SIGNATURE = ("Software", "medseg-jax")
+
+
+@dataclasses.dataclass
+class Outcome:
+    written: int = 0
+    failures: list[str] = dataclasses.field(default_factory=list)
+
+    def readable(self, paths: Sequence[epath.Path]) -> Iterator[tuple[epath.Path, Image.Image]]:
+        """The images that can be read. The others are noted as failures."""
+        for path in paths:
+            try:
+                yield path, read_image(path)
+            except UserError as error:
+                self.failures.append(str(error))
+
+
+def list_images(inputs: Sequence[str]) -> list[epath.Path]:
+    images: list[epath.Path] = []
+    for name in inputs:
+        # Only the folder is resolved: a link's own name is the one that the user knows.
+        path = (
+            absolute(name)
+            if absolute(name).is_dir()
+            else absolute(epath.Path(name).parent) / epath.Path(name).name
+        )
+        if not path.exists():
+            raise UserError(f"{name} does not exist.")
+        found = list(filter(is_image, children(path))) if path.is_dir() else [path]
+        if not found:
+            raise UserError(f"{name} holds no PNG, JPEG, TIFF or BMP image. Subfolders are not searched.")
+        images += found
+    return list(dict.fromkeys(images))
+
+
+def output_names(prompts: Mapping[epath.Path, Sequence[str]]) -> dict[tuple[epath.Path, str], str]:
+    """`<stem>.png`, in a folder per prompt if any image has several."""
+    stems = _distinct_stems(list(prompts))
+    folders = dict.fromkeys((prompt for texts in prompts.values() for prompt in texts), "")
+    if any(len(texts) > 1 for texts in prompts.values()):
+        for number, prompt in enumerate(folders, start=1):
+            folders[prompt] = "-".join([str(number), *re.findall(r"\w+", prompt.lower())])[:50] + "/"
+    return {(path, p): f"{folders[p]}{stems[path]}.png" for path, texts in prompts.items() for p in texts}
+
+
+def _distinct_stems(paths: Sequence[epath.Path]) -> dict[epath.Path, str]:
+    """Images that share a stem get their extension, then their folders, until all differ."""
+    stems = {path: path.stem for path in paths}
+    for depth in range(1, max(len(path.parts) for path in paths) + 1):
+        counts = collections.Counter(map(fold, stems.values()))
+        clashing = [path for path, stem in stems.items() if counts[fold(stem)] > 1]
+        if not clashing:
+            return stems
+        stems |= {path: "_".join(path.parts[1:][-depth:]) for path in clashing}
+    raise UserError(f"The masks of {clashing[0]} and {clashing[1]} would share a name. Rename one of them.")
+
+
+def refuse_to_overwrite(targets: Sequence[epath.Path], images: Sequence[epath.Path]) -> None:
+    inputs = set(map(absolute, images))
+    for target in targets:
+        if target.exists() and (absolute(target) in inputs or not _is_earlier_result(target)):
+            raise UserError(f"{target} exists and is not an earlier result. Choose another --out.")
+
+
+def _is_earlier_result(path: epath.Path) -> bool:
+    with path.open("rb") as file:
+        return "\0".join(_SIGNATURE).encode() in file.read(128)
+
+
+def write_png(path: epath.Path, image: Image.Image) -> None:
+    content, info = io.BytesIO(), PngImagePlugin.PngInfo()
+    info.add_text(*_SIGNATURE)
+    image.save(content, "PNG", pnginfo=info, compress_level=1)
+    write_atomically(path, content.getvalue())

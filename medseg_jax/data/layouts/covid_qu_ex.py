@@ -1,0 +1,28 @@
+"""COVID-QU-Ex chest X-rays: a folder per split and diagnosis, with lung and infection masks."""
+
+from etils import epath
+
+from medseg_jax.data.case import SPLITS, Case
+from medseg_jax.data.images import is_image
+from medseg_jax.data.layouts.folders import mask_of
+from medseg_jax.data.layouts.options import Options
+from medseg_jax.data.lookup import ImageFinder, child, children
+from medseg_jax.errors import UserError
+
+
+def read_covid_qu_ex(root: epath.Path, options: Options) -> list[Case]:
+    """`data.label` is `lung`, unless it is set to `infection`."""
+    word, finder, cases = (options.label or "lung").lower(), ImageFinder(), []
+    while nested := child(root, f"{word} segmentation data"):
+        root = nested
+    for split in SPLITS:
+        for folder in (child(child(root, split), name) for name in ("COVID-19", "Non-COVID", "Normal")):
+            if child(folder, "lung masks") is None:
+                continue
+            if (masks := child(folder, f"{word} masks")) is None:
+                raise UserError(f"{folder} has no {word} masks. Set data.label to lung or infection.")
+            images = filter(is_image, children(child(folder, "images")))
+            cases += [
+                Case(image.stem, image, (mask_of(image, masks, finder),), (word,), split) for image in images
+            ]
+    return cases

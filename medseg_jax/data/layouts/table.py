@@ -1,0 +1,70 @@
+"""A user's own table of images, masks and prompts."""
+
+from etils import epath
+
+from medseg_jax.data.case import SPLIT_NAMES, Case
+from medseg_jax.data.layouts.folders import IMAGE_FOLDERS, MASK_FOLDERS, mask_of
+from medseg_jax.data.layouts.options import Options
+from medseg_jax.data.lookup import ImageFinder, child, children
+from medseg_jax.data.tables import NoHeaderError, Row, clean_text, is_table, read_table
+from medseg_jax.errors import UserError
+
+
+def read_table_of_cases(root: epath.Path, options: Options) -> list[Case] | None:
+    """`root` is the table, or the folder that holds it."""
+    rows = read_table(root) if root.is_file() else _only_table(root)
+    if rows is None:
+        return None
+    options.require_level(root, "full", "word")
+    folder = root.parent if root.is_file() else root
+    finder, images, masks = ImageFinder(), child(folder, *IMAGE_FOLDERS), child(folder, *MASK_FOLDERS)
+
+    def locate(row: Row, column: str, usual_folder: epath.Path | None) -> epath.Path:
+        if path := finder.find(row.cells[column], usual_folder, folder):
+            return path
+        raise UserError(
+            f"{row.where}: the {column} {row.cells[column]!r} is not in {usual_folder or folder}."
+        )
+
+    cases = []
+    for row in rows:
+        image = locate(row, "image", images)
+        mask = locate(row, "mask", masks) if "mask" in row.cells else mask_of(image, masks, finder)
+        if mask == image:
+            raise UserError(f"{row.where}: the image and the mask are the same file, {image}.")
+        text, patient = clean_text(row.cells.get("text", "")), row.cells.get("patient", "").casefold()
+        cases.append(
+            Case(
+                image.stem,
+                image,
+                (mask,),
+                (text,) if text else (),
+                _split(row),
+                patient or None,
+                options.label,
+            )
+        )
+    return cases
+
+
+def _only_table(root: epath.Path) -> list[Row] | None:
+    """Tables without an image column are passed over, unless no other has one."""
+    tables, refusals = {}, []
+    for path in filter(is_table, children(root)):
+        try:
+            tables[path.name] = read_table(path)
+        except NoHeaderError as refusal:
+            refusals.append(refusal)
+    if len(tables) > 1:
+        raise UserError(f"{root} holds several tables ({', '.join(tables)}). Give --data the one to use.")
+    if refusals and not tables:
+        raise UserError(f"{refusals[0]} If it has nothing to do with prompts or splits, move it out.")
+    return next(iter(tables.values()), None)
+
+
+def _split(row: Row) -> str | None:
+    if "split" not in row.cells:
+        return None
+    if (split := SPLIT_NAMES.get(row.cells["split"].lower())) is None:
+        raise UserError(f"{row.where}: the split is {row.cells['split']!r}. Write train, val or test.")
+    return split

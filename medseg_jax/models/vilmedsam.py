@@ -1,0 +1,284 @@
+"""Simple-ViLMedSAM behind the application's protocol."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, UInt8
+
+from conversion import read_authors_checkpoint
+from conversion.pretrained import build_module
+from medseg_jax.array_cache import ArrayCache
+from medseg_jax.data.case import Case
+from medseg_jax.devices import compute_dtype
+from medseg_jax.errors import UserError
+from medseg_jax.models.attributor import PUBLISHED, TINY_CLIP, UNSET, Attributor
+from medseg_jax.models.augment import random_flips
+from medseg_jax.models.bases import RANDOM_TINY, digest_parameters, fetch_base, load_base
+from medseg_jax.models.cost import count_multiply_adds, count_parameters
+from medseg_jax.models.initial import initial_variables
+from medseg_jax.models.preprocessing import IMAGENET, Letterbox, box_in_square
+from medseg_jax.models.protocol import Arrays, Batch
+from medseg_jax.recipes import load_recipe, override
+from medseg_jax.saved_model import SavedModel
+from medseg_jax.settings import Recipe, ViLMedSAMSettings
+from medseg_nn import dice_bce_loss, merge, partition
+from medseg_nn.masks import Tree
+from vilmedsam_jax import (
+    SAM_VIT_B,
+    SAM_VIT_H,
+    SAM_VIT_L,
+    Clip,
+    ClipConfig,
+    DecoderConfig,
+    SamConfig,
+    ViLMedSAM,
+    ViLMedSAMConfig,
+    m2ib,
+)
+
+# Saved models that use them rely on these sizes.
+_TINY_SAM = SamConfig(
+    image_size=64,
+    patch=8,
+    width=48,
+    depth=2,
+    heads=2,
+    mlp_width=96,
+    window=4,
+    global_blocks=(1,),
+    output_width=64,
+)
+_TINY_DECODER = DecoderConfig(attention_width=32, heads=2, mlp_width=64)
+# The paper's models, which can thus be measured offline.
+_SAM_NAMES = {
+    SAM_VIT_B: "facebook/sam-vit-base",
+    SAM_VIT_L: "facebook/sam-vit-large",
+    SAM_VIT_H: "facebook/sam-vit-huge",
+}
+_PUBLISHED_CONFIGS = {name: config for config, name in _SAM_NAMES.items()} | {
+    "microsoft/BiomedCLIP-PubMedBERT_256-vit_base_patch16_224": ClipConfig()
+}
+_FEATURE_CACHE_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ViLMedSAMModel:
+    """`sam` identifies SAM's base model; a random SAM has none. CLIP stays with the `attributor`."""
+
+    module: ViLMedSAM
+    settings: ViLMedSAMSettings
+    variables: Tree
+    attributor: Attributor
+    sam: dict[str, Any] | None
+
+    @property
+    def preprocessing(self) -> Letterbox:
+        config = self.module.config
+        return Letterbox(config.image_size, config.sam.patch, self.settings.preprocessing == "authors")
+
+    def trainable_mask(self) -> Tree:
+        return self.module.trainable_mask(self.variables["params"])
+
+    def sourceless(self) -> Tree:
+        params = {} if self.sam else {"sam": self.variables["params"]["sam"]}
+        clip = self.attributor.loaded
+        return params | ({"clip": clip.variables["params"]} if clip and not clip.record else {})
+
+    def description(self) -> dict[str, Any]:
+        records = {"sam": self.sam, "clip": self.attributor.loaded and self.attributor.loaded.record}
+        return {
+            "architecture": dataclasses.asdict(self.module.config),
+            "preprocessing": {"resize": "bilinear", **dataclasses.asdict(self.preprocessing), **IMAGENET},
+            "bases": {key: record for key, record in records.items() if record},
+        }
+
+    def files(self) -> dict[str, str]:
+        return self.attributor.loaded.tokenizer.files() if self.attributor.loaded else {}
+
+    def reads_prompt(self, case: Case) -> bool:
+        return self.settings.prompter and case.attribution is None and self.settings.attribution == "m2ib"
+
+    def remarks(self, cases: Sequence[Case]) -> list[str]:
+        remarks = set()
+        for word, own in {(c.prompts[0], c.bottleneck) for c in cases if self.reads_prompt(c)}:
+            if self.settings.clip == RANDOM_TINY:
+                return ["The maps come from a random CLIP, so they carry no meaning of the prompt."]
+            values = "β {:g}, σ {:g} and ℓ {}".format(*self.attributor.bottleneck(word, own))
+            if any(value is not None for value in self.attributor.chosen(word, own)):
+                remarks.add(
+                    f"M2IB used the chosen {values}. If tuned on this data, it is not strictly zero-shot."
+                )
+            elif word.strip().lower() in PUBLISHED:
+                remarks.add(
+                    f"M2IB used the supplement's {values}, which its authors tuned for {word!r}. "
+                    "On their data set for that word, a score is not strictly zero-shot."
+                )
+        return sorted(remarks)
+
+    def expect(self, prompts: Iterable[str]) -> None:
+        self.attributor.expect(prompts)
+
+    def batch(self, inputs: Arrays, prompts: Sequence[str]) -> Batch:
+        batch = {"mask": inputs.get("mask"), "map": None}
+        if self.settings.prompter:
+            batch["map"] = np.stack([self._map(inputs, row, prompt) for row, prompt in enumerate(prompts)])
+        if self.settings.rank == 0 and not self.settings.flips:
+            return batch | {"features": np.stack([self._frozen_features(image) for image in inputs["image"]])}
+        return batch | {"image": inputs["image"]}
+
+    def encode(self, variables: Tree, batch: Batch) -> Any:
+        if "features" in batch:
+            return batch["features"]
+        colours, counts = batch["image"][..., :3], batch["image"][..., 3:]
+        mean, std = (np.array(IMAGENET[name], np.float32) for name in ("mean", "std"))
+        return self.module.apply(variables, (colours / 255 - mean) / std * counts, method="encode_image")
+
+    def decode(
+        self, variables: Tree, features: Any, batch: Batch, train: bool
+    ) -> tuple[Float[Array, "b y x"], Tree]:
+        logits, state = self.module.apply(
+            variables, features, batch["map"], train=train, method="decode", mutable="batch_stats"
+        )
+        return logits, state["batch_stats"]
+
+    def augment(self, key: jax.Array, batch: Batch) -> Batch:
+        if not self.settings.flips:
+            return batch
+        names = [name for name, array in batch.items() if array is not None]
+        return {**batch, **dict(zip(names, random_flips(key, *(batch[name] for name in names)), strict=True))}
+
+    def loss(self, logits: Float[Array, "b y x"], batch: Batch) -> Float[Array, ""]:
+        return dice_bce_loss(logits, batch["mask"], squared=True)
+
+    def _map(self, inputs: Arrays, row: int, prompt: str) -> Float[np.ndarray, "g g"]:
+        if not np.isnan(inputs["given_map"][row, 0, 0]):
+            return inputs["given_map"][row]
+        own = (
+            [None if np.isnan(v) else float(v) for v in inputs["bottleneck"][row]]
+            if "bottleneck" in inputs
+            else UNSET
+        )
+        square_map, (height, width) = (
+            self.attributor(inputs["clip_image"][row], prompt, own),
+            inputs["shape"][row].tolist(),
+        )
+        box = box_in_square(height, width, len(square_map))
+        return 255 * self.preprocessing.map_on_grid(square_map, box, height, width)
+
+    def _frozen_features(self, image: UInt8[np.ndarray, "s s 4"]) -> Float[np.ndarray, "g g c"]:
+        cache, encode = self._frozen_encoder
+        return cache.get([image], lambda: np.asarray(encode({"image": image[None]})[0], np.float32))
+
+    @functools.cached_property
+    def _frozen_encoder(self) -> tuple[ArrayCache, Any]:
+        params, config = self.variables["params"]["sam"], self.module.config
+        weights = self.sam["sha256"] if self.sam else digest_parameters(params)
+        cache = ArrayCache(
+            "features", _FEATURE_CACHE_VERSION, weights, config.sam, config.image_size, self.module.dtype
+        )
+        return cache, functools.partial(jax.jit(self.encode), jax.device_put({"params": {"sam": params}}))
+
+
+def build(recipe: Recipe, saved: SavedModel | None) -> ViLMedSAMModel:
+    settings = cast(ViLMedSAMSettings, recipe.model)
+    base = load_base("sam", settings.sam, saved)
+    module = ViLMedSAM(_config(settings, base and base.module.config), compute_dtype(settings.precision))
+    pretrained = {"sam": base.params} if base else {}
+    init = functools.partial(module.init, **_example(module.config))
+    variables = initial_variables(init, pretrained, recipe.seed, saved)
+    return ViLMedSAMModel(
+        module, settings, variables, Attributor(recipe, saved), base.record if base else None
+    )
+
+
+def from_authors_checkpoint(path: Path, overrides: Mapping[str, Any]) -> tuple[ViLMedSAMModel, Recipe, Tree]:
+    """The model in the authors' files, its recipe, and its trained variables. No CLIP is loaded."""
+    recipe = load_recipe("vilmedsam", overrides)
+    named = _config_of("sam", overrides["model.sam"]) if "model.sam" in overrides else None
+    config, trained = read_authors_checkpoint(
+        path, _config(cast(ViLMedSAMSettings, recipe.model), named).sam if named else None
+    )
+    found = {
+        "rank": config.rank,
+        "image_size": config.image_size,
+        "preprocessing": "authors",
+        "prompter": True,
+        "decoder": True,
+    }
+    if fixed := [key for key in found if f"model.{key}" in overrides]:
+        raise UserError(f"model.{fixed[0]} is fixed by {path}, and cannot be set.")
+    found["sam"] = overrides.get("model.sam") or _SAM_NAMES[config.sam]
+    recipe = override(recipe, {f"model.{key}": value for key, value in found.items()})
+
+    settings = cast(ViLMedSAMSettings, recipe.model)
+    if (base := load_base("sam", settings.sam, None)) is None or config.decoder != DecoderConfig():
+        raise UserError(f"{path} needs a pretrained SAM, and a decoder of the published size.")
+    variables = merge({"params": {"sam": base.params}}, trained)
+    return (
+        ViLMedSAMModel(ViLMedSAM(config), settings, variables, Attributor(recipe), base.record),
+        recipe,
+        trained,
+    )
+
+
+def measure(recipe: Recipe) -> dict[str, Any]:
+    settings, key = cast(ViLMedSAMSettings, recipe.model), jax.random.key(0)
+    # In bfloat16 the convolutions are direct, which is how they are counted everywhere.
+    module = ViLMedSAM(_config(settings, _config_of("sam", settings.sam)), jnp.bfloat16)
+    example = _example(module.config)
+    variables = jax.eval_shape(functools.partial(module.init, **example), key)
+    trainable, frozen = partition(variables["params"], module.trainable_mask(variables["params"]))
+    sam = count_multiply_adds(lambda v: module.apply(v, example["images"], method="encode_image"), variables)
+    costs = {
+        "sam": sam,
+        "decoder": count_multiply_adds(lambda v: module.apply(v, **example), variables) - sam,
+    }
+
+    if settings.prompter:
+        clip = Clip(_config_of("clip", settings.clip) or TINY_CLIP)
+        side, depth = clip.config.vision.image_size, clip.config.vision.depth
+        inputs = jnp.zeros((1, side, side, 3)), jnp.zeros((1, 8), int)
+        frozen["clip"] = jax.eval_shape(clip.init, key, *inputs)
+        layer = min(2 * depth // 3 if settings.layer is None else settings.layer, depth - 2)
+        costs["m2ib"] = count_multiply_adds(
+            lambda v: m2ib(clip, v, *inputs, layer=layer, keys=key[None]), frozen["clip"]
+        )
+    return {
+        "trainable_parameters": count_parameters(trainable),
+        "frozen_parameters": count_parameters(frozen),
+        "image_size": settings.image_size,
+        "multiply_adds": {"total": sum(costs.values()), **costs},
+    }
+
+
+def _config_of(key: str, source: str) -> Any:
+    if source == RANDOM_TINY:
+        return None
+    return _PUBLISHED_CONFIGS.get(source) or build_module(fetch_base(key, source, weights=False)).config
+
+
+def _config(settings: ViLMedSAMSettings, sam: Any) -> ViLMedSAMConfig:
+    if not isinstance(sam, SamConfig | None):
+        raise UserError(f"model.sam must be a SAM, and {settings.sam} is not.")
+    return ViLMedSAMConfig(
+        sam=sam or _TINY_SAM,
+        decoder=DecoderConfig() if sam else _TINY_DECODER,
+        image_size=settings.image_size,
+        rank=settings.rank,
+        prompter=settings.prompter,
+        interaction=settings.decoder,
+        remat=settings.remat,
+    )
+
+
+def _example(config: ViLMedSAMConfig) -> dict[str, Any]:
+    return {
+        "images": np.zeros((1, config.image_size, config.image_size, 3), np.float32),
+        "maps": np.zeros((1, config.grid, config.grid), np.float32),
+    }
