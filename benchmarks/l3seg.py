@@ -1,6 +1,6 @@
 """L³Seg's training step and inference against its PyTorch twin, offline, with random weights.
 
-    python benchmarks/l3seg.py [--batch-size 8] [--image-size 224] [--rounds 7] [--compile]
+    python -m benchmarks.l3seg [--batch-size 8] [--image-size 224] [--rounds 7] [--compile]
 
 Ours is the code that `medseg train` and `medseg predict` run, from 8-bit images on the host. The twin runs
 at the same precision and with the same allocator; its "text cached" rows skip the text encoder, as we do.
@@ -13,8 +13,8 @@ import functools
 import jax
 import numpy as np
 import torch
-from timing import compare
 
+from benchmarks.timing import compare
 from conversion.twins.l3seg import L3SegTwin, dice_bce_loss
 from l3seg_jax import L3Seg, L3SegConfig
 from medseg_jax import devices, process

@@ -1,7 +1,6 @@
 """Simple-ViLMedSAM from image to mask on the CPU, against PyTorch: SAM ViT-B and a ViT-B/16 CLIP.
 
-    MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=20000000000 MALLOC_ARENA_MAX=1 \
-        python -m benchmarks.vilmedsam_inference
+    python -m benchmarks.vilmedsam_inference
 
 The weights are random, so nothing is downloaded. Every candidate encodes the word anew for each image.
 """
@@ -18,6 +17,7 @@ from torch.nn import functional
 from benchmarks.timing import compare
 from conversion.twins.m2ib import M2ibTwin
 from conversion.twins.vilmedsam import ViLMedSAMTwin
+from medseg_jax import process
 from medseg_nn import BertConfig, resize_bilinear
 from tests.support import randomised, relative_error
 from vilmedsam_jax import SAM_VIT_B, Clip, ClipConfig, ViLMedSAM, ViLMedSAMConfig, VitConfig, m2ib
@@ -36,6 +36,7 @@ CLIP = Clip(
 
 
 def main() -> None:
+    process.keep_freed_memory()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--parts", action="store_true", help="time M2IB, SAM and the decoder separately")

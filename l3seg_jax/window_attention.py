@@ -10,9 +10,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from l3seg_jax.config import SwinConfig
-from l3seg_jax.windows import Windows, log_spaced_offsets, offset_index
+from l3seg_jax.offsets import log_spaced_offsets, offset_index
 from medseg_nn.attention import attention, join_heads, split_heads
 from medseg_nn.dense import AdaptedDense, Adapter
+from medseg_nn.windows import Windows
 
 # `transformers` adds its mask of −100 twice in V2, where cosine scores reach ±100.
 _SHIFT_PENALTY = {1: -100.0, 2: -200.0}

@@ -9,6 +9,8 @@ _CACHE = tempfile.TemporaryDirectory(prefix="medseg-tests-")
 os.environ["MEDSEG_CACHE"] = _CACHE.name
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(_CACHE.name, "compiled"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+# PyTorch's waiting threads would spin on the cores that XLA is using.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # GPUs would otherwise multiply float32 in TF32, which is too coarse for parity.
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")

@@ -37,7 +37,10 @@ def read_mask(path: epath.Path, label: str | None = None) -> Bool[np.ndarray, "h
     values = _exact_values(pixels, image)
     if wanted is not None:
         distance = _distance(pixels, wanted)
-        return distance == 0 if values is not None else distance <= 0.25 * max(wanted.max(), 1)
+        if values is not None:
+            return distance == 0
+        # Pure colours lie far apart, so their soft edges can be cut half-way.
+        return distance < 128 if len(wanted) == 3 and set(wanted) <= {0, 255} else distance <= 255 * _NOISE
     if values is not None:
         labels = [value for value in values if value.any()]
         if len(labels) > 1:

@@ -158,9 +158,9 @@ class Attributor:
                 np.zeros((1, inputs.image_size, inputs.image_size, 3), np.float32),
                 np.zeros((1, 1), int),
             )
-            params = saved.variables["params"].get("clip") if saved else None
+            stored = saved.variables["params"].get("clip") if saved else None
             params = (
-                params or initial_variables(lambda key: module.init(key, *example), {}, 0, None)["params"]
+                stored or initial_variables(lambda key: module.init(key, *example), {}, 0, None)["params"]
             )
 
         text = module.config.text

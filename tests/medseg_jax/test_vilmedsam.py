@@ -137,7 +137,7 @@ def test_a_batch_equals_its_accumulated_images_even_with_an_empty_mask(scans):
         before = jax.device_get(jax.tree.map(np.array, trainer.state.params))
         loss = trainer.step(model.batch(inputs, ["lung"] * 4))["loss"]
         steps = jax.tree.leaves(jax.tree.map(np.subtract, before, jax.device_get(trainer.state.params)))
-        results.append((loss, np.concatenate([step.ravel() for step in steps])))
+        results.append((float(loss), np.concatenate([step.ravel() for step in steps])))
     assert results[0][0] == pytest.approx(results[1][0], rel=1e-5)
     assert relative_error(results[1][1], results[0][1]) < 1e-3
 
