@@ -8,5 +8,5 @@ model:
 train:
   epochs: 30
   micro_batch_size: null
-  learning_rate: 3.0e-3
-  adapter_learning_rate: 3.0e-3
+  learning_rate: 2.0e-3
+  adapter_learning_rate: 2.0e-3

@@ -23,7 +23,7 @@ from medseg_jax.recipes import load_recipe, with_folders
 from medseg_jax.training.trainer import Trainer
 from tests.support import relative_error, shared
 
-QUICK = {"train.epochs": 2}
+QUICK = {"train.epochs": 8}
 
 
 @pytest.fixture(scope="module")
@@ -151,6 +151,7 @@ def test_ready_made_maps_need_no_clip_or_word_and_frozen_features_are_cached(
             for path in sorted(phantoms.glob(f"{source}/{split}*"))[:8]:
                 shutil.copy(path, tmp_path / split / target)
     settings = ["--set=model.clip=./no-such-clip", "--set=model.rank=0", "--set=model.flips=false"]
+    settings += ["--set=model.decoder=false", "--set=train.learning_rate=5e-3"]
     medseg(
         "train",
         "vilmedsam-tiny",
