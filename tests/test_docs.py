@@ -8,7 +8,9 @@ from medseg_jax.recipes import built_in_recipes, flatten, load_recipe
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-@pytest.mark.parametrize("heading", ["L³ on your own model", "L³Seg and the pure train step"])
+@pytest.mark.parametrize(
+    "heading", ["L³ on your own model", "L³Seg and the pure train step", "Simple-ViLMedSAM and M2IB"]
+)
 def test_the_python_examples_run(heading):
     section = (DOCS / "python.md").read_text("utf-8").partition(f"## {heading}")[2]
     exec(re.search(r"```python\n(.*?)```", section, re.S)[1], {})

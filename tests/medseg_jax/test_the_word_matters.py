@@ -72,18 +72,18 @@ def train_clip(folder):
 @pytest.mark.slow
 def test_naming_one_lesion_gives_its_mask_and_naming_the_other_gives_the_other(medseg, tmp_path):
     clip, rng, rows = train_clip(tmp_path / "clip"), np.random.default_rng(1), ["image,mask,text"]
-    for index in range(128):
+    for index in range(256):
         scan, masks = draw_phantom(rng, WORDS)
         Image.fromarray(scan).save(tmp_path / f"{index}.png")
         for word in WORDS:
             Image.fromarray(masks[word]).save(tmp_path / f"{index}_{word}.png")
             rows.append(f"{index}.png,{index}_{word}.png,{word}")
     (tmp_path / "table.csv").write_text("\n".join(rows))
-    settings = [f"--set=model.clip={clip}", "--set=train.epochs=30"]
+    settings = [f"--set=model.clip={clip}", "--set=model.beta=0.5", "--set=train.epochs=16"]
     medseg("train", "vilmedsam-tiny", "--data", tmp_path, "--out", tmp_path / "run", *settings)
 
     segmenter, scores = medseg_jax.load(tmp_path / "run"), []
-    for scan, masks in (draw_phantom(rng, WORDS) for _ in range(24)):
+    for scan, masks in (draw_phantom(rng, WORDS) for _ in range(48)):
         predictions = segmenter.predict(scan, WORDS)
         scores.append([[Overlap.of(mask, masks[word]).dice for word in WORDS] for mask in predictions])
     dice = np.mean(scores, axis=0)
