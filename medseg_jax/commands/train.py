@@ -1,10 +1,9 @@
 """`medseg train`."""
 
-import hashlib
-import json
 from collections.abc import Collection
 
 from medseg_jax import devices
+from medseg_jax.array_cache import fingerprint
 from medseg_jax.console import say
 from medseg_jax.data.case import SPLITS
 from medseg_jax.data.folders import read_folders, require_prompts
@@ -92,14 +91,10 @@ def _seen(splits: Splits, start: SavedModel | None) -> dict[str, list[str]]:
 
 def _hashes(model: Model, splits: Splits, start: SavedModel | None) -> dict[str, str]:
     """Of everything outside the recipe that shapes the result."""
-
-    def digest(content: object) -> str:
-        return hashlib.sha256(json.dumps(content).encode()).hexdigest()
-
     used = [splits["train"], splits["val"]]
     hashes = {
-        "images and masks": digest([[(e.image_digest, e.truth_digest) for e in part] for part in used]),
-        "prompts": digest([[(e.case.prompts, e.case.bottleneck) for e in part] for part in used]),
+        "images and masks": fingerprint([[(e.image_digest, e.truth_digest) for e in part] for part in used]),
+        "prompts": fingerprint([[(e.case.prompts, e.case.bottleneck) for e in part] for part in used]),
     }
     hashes |= {f"model.{key}": base["sha256"] for key, base in model.description()["bases"].items()}
     return hashes | ({"init": digest_parameters(start.variables)} if start else {})

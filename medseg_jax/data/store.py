@@ -2,13 +2,13 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import io
 import os
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import filelock
 import grain
 import numpy as np
 import tensorflow_datasets as tfds
@@ -16,10 +16,12 @@ from etils import epath
 from jaxtyping import Bool
 
 from medseg_jax import cache
+from medseg_jax.array_cache import fingerprint
 from medseg_jax.console import track
 from medseg_jax.data.case import Case
 from medseg_jax.data.images import read_image
 from medseg_jax.data.masks import read_truth
+from medseg_jax.files import is_local
 from medseg_jax.models.protocol import Arrays, Preprocessing
 
 T = TypeVar("T")
@@ -102,22 +104,21 @@ def in_threads(function: Callable[[T], U], items: Sequence[T]) -> Iterator[U]:
 def prepare(cases: Sequence[Case], preprocessing: Preprocessing) -> list[Example]:
     """The cases as examples, from the cache if the same files were prepared in the same way before."""
     digests = list(in_threads(_digests, cases))
-    key = _digest(repr((preprocessing, digests)).encode())
-    builder = PreparedCases(cases, preprocessing, cache.claim(f"data-{key}"))
-    if not builder.is_prepared():
-        tfds.disable_progress_bar()
-        with contextlib.redirect_stdout(io.StringIO()):
-            builder.download_and_prepare()
-        cache.trim()
+    key = fingerprint(preprocessing, digests)
+    folder = cache.claim(f"data-{key}")
+    # Jobs that start together, as in a sweep, wait for the first one's result.
+    with filelock.FileLock(folder / ".lock") if is_local(folder) else contextlib.nullcontext():
+        builder = PreparedCases(cases, preprocessing, folder)
+        if not builder.is_prepared():
+            tfds.disable_progress_bar()
+            with contextlib.redirect_stdout(io.StringIO()):
+                builder.download_and_prepare()
+            cache.trim()
     store = builder.as_data_source(_SPLIT)
     return [Example(case, *digests[row], store, row) for row, case in enumerate(cases)]
 
 
 def _digests(case: Case) -> tuple[str, str]:
-    masks = [_digest(path.read_bytes()) for path in case.masks]
-    attribution = case.attribution and _digest(case.attribution.read_bytes())
-    return _digest(case.image.read_bytes()), _digest(repr((masks, case.label, attribution)).encode())
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:24]
+    masks = [fingerprint(path.read_bytes()) for path in case.masks]
+    attribution = case.attribution and fingerprint(case.attribution.read_bytes())
+    return fingerprint(case.image.read_bytes()), fingerprint(masks, case.label, attribution)
