@@ -1,7 +1,6 @@
 """Checkpoints in the format of Simple-ViLMedSAM's authors: a decoder, and LoRA factors in `lora/`."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from conversion.errors import ConversionError
 from conversion.families.vilmedsam import DECODER, lora_names
-from conversion.tensor_files import read_tensors
+from conversion.tensor_files import Tensors, open_tensors, read_tensors
 from medseg_nn import merge, partition, trainable_mask
 from medseg_nn.masks import Tree
 from vilmedsam_jax import (
@@ -43,9 +42,7 @@ def read_authors_checkpoint(
             raise ConversionError(
                 f"{file} does not exist. The authors save a decoder and, in lora/, its LoRA."
             )
-    # Whatever lies beside the model, such as an optimiser's state, is no part of it.
-    stored = read_tensors(path).items()
-    decoder = {n.removeprefix(_DECODER_PREFIX): t for n, t in stored if n.startswith(_DECODER_PREFIX)}
+    decoder = read_authors_decoder(path)
     lora = read_tensors(lora_path)
 
     rank, width = _shape(lora, "w_a_000", 2, lora_path)
@@ -71,13 +68,22 @@ def read_authors_checkpoint(
     images = jax.ShapeDtypeStruct((1, config.image_size, config.image_size, 3), np.float32)
     maps = jax.ShapeDtypeStruct((1, config.grid, config.grid), np.float32)
     shapes = jax.eval_shape(ViLMedSAM(config).init, jax.random.key(0), images, maps)
-    filled = DECODER.to_flax(decoder, _decoder_of(shapes), str(path))
-    is_parameter = merge(
-        jax.tree.map(lambda _: True, filled), jax.tree.map(lambda _: False, shapes["batch_stats"]["decoder"])
+    filled = DECODER.to_variables(
+        decoder, {name: tree["decoder"] for name, tree in shapes.items()}, str(path)
     )
-    parameters, statistics = partition(filled, is_parameter)
     factors = lora_names(sam.depth).to_flax(lora, _lora_of(shapes), str(lora_path))
-    return config, {"params": {"sam": factors, "decoder": parameters}, "batch_stats": {"decoder": statistics}}
+    return config, merge({"params": {"sam": factors}}, {name: {"decoder": t} for name, t in filled.items()})
+
+
+def read_authors_decoder(path: Path) -> Tensors:
+    """Whatever lies beside the model, such as an optimiser's state, is no part of it."""
+    stored = open_tensors(path).items()
+    return {n.removeprefix(_DECODER_PREFIX): t for n, t in stored if n.startswith(_DECODER_PREFIX)}
+
+
+def is_authors_checkpoint(path: Path) -> bool:
+    known, unknown = DECODER.coverage(read_authors_decoder(path))
+    return known > unknown
 
 
 def authors_tensors(
@@ -98,7 +104,7 @@ def _lora_of(variables: Tree) -> Tree:
     return partition(sam, trainable_mask(sam))[0]
 
 
-def _shape(tensors: Mapping[str, np.ndarray], name: str, ndim: int, file: Path) -> tuple[int, ...]:
-    if name not in tensors or tensors[name].ndim != ndim:
+def _shape(tensors: Tensors, name: str, ndim: int, file: Path) -> tuple[int, ...]:
+    if name not in tensors or len(tensors[name].shape) != ndim:
         raise ConversionError(f"{file} is not in the authors' format: it has no {name} with {ndim} axes.")
     return tensors[name].shape

@@ -2,10 +2,9 @@
 
 import dataclasses
 
+from conversion.checkpoint import describe
 from conversion.errors import ConversionError
-from conversion.pretrained import build_module
 from conversion.sources import Repository
-from conversion.tensor_files import read_json
 from vilmedsam_jax import Clip
 
 # What `transformers` and OpenCLIP use for a repository that states none.
@@ -26,16 +25,12 @@ class ClipInputs:
 
 def clip_inputs(repository: Repository) -> ClipInputs:
     """Read from the repository's descriptions alone; its weights need not be there."""
-    clip, config = build_module(repository), repository.config()
+    clip, config = describe(repository)
     if not isinstance(clip, Clip):
-        raise ConversionError(f"{repository.folder} holds a {config['model_type']} model, not a CLIP.")
+        raise ConversionError(f"{repository.path} holds a {config['model_type']} model, not a CLIP.")
+    stated = repository.preprocessor()
+    mean, deviation = stated.get("image_mean", _MEAN), stated.get("image_std", _DEVIATION)
+    context_length = clip.config.text.max_length
     if clip.config.kind == "biomed":
-        stated = config.get("preprocess_cfg", {})
-        mean, deviation = stated.get("mean", _MEAN), stated.get("std", _DEVIATION)
         context_length = config["model_cfg"]["text_cfg"].get("context_length", _CONTEXT_LENGTH)
-    else:
-        file = repository.folder / "preprocessor_config.json"
-        stated = read_json(file) if file.is_file() else {}
-        mean, deviation = stated.get("image_mean", _MEAN), stated.get("image_std", _DEVIATION)
-        context_length = clip.config.text.max_length
     return ClipInputs(clip.config.vision.image_size, tuple(mean), tuple(deviation), context_length)

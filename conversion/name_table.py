@@ -3,14 +3,15 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from conversion.errors import ConversionError
-from medseg_nn.masks import Tree
+from conversion.tensor_files import Tensors
+from medseg_nn.masks import Tree, merge
 
 _LEAF_NAMES = {
     "kernel": "weight",
@@ -22,6 +23,8 @@ _LEAF_NAMES = {
 # The axes of a Flax kernel in PyTorch's order, by its number of dimensions.
 _KERNEL_AXES = {2: (1, 0), 4: (3, 2, 0, 1)}
 TRANSPOSED_CONV_AXES = (2, 3, 0, 1)
+BATCH_COUNTS = r".*\.num_batches_tracked"
+_ROWS_AT_ONCE = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,15 +56,25 @@ class _Part(NamedTuple):
 
     def to_flax(self, tensor: np.ndarray) -> np.ndarray:
         tensor = tensor.reshape([self.leaf.shape[axis] for axis in self.axes])
-        return np.array(tensor.transpose(np.argsort(self.axes)), self.leaf.dtype, order="C")
+        if self.axes != (1, 0):
+            return np.array(tensor.transpose(np.argsort(self.axes)), self.leaf.dtype, order="C")
+        # Strips fit the CPU's cache, and so transpose several times faster than a whole matrix.
+        kernel = np.empty(self.leaf.shape, self.leaf.dtype)
+        for row in range(0, len(tensor), _ROWS_AT_ONCE):
+            kernel[:, row : row + _ROWS_AT_ONCE] = tensor[row : row + _ROWS_AT_ONCE].T
+        return kernel
 
 
 @dataclasses.dataclass(frozen=True)
 class NameTable:
-    """`dropped` has patterns for the tensors that are knowingly left out, such as task heads."""
+    """`dropped` has patterns for the tensors that are knowingly left out, such as task heads.
+
+    `aliases` has patterns for other spellings that files use, each with the table's own.
+    """
 
     rules: Sequence[Rule]
     dropped: Sequence[str] = ()
+    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def under(self, flax: str, torch: str) -> list[Rule]:
         """The rules for this model as a part of a larger one."""
@@ -76,28 +89,62 @@ class NameTable:
             for name, parts in self._parts(tree).items()
         }
 
-    def to_flax(self, tensors: Mapping[str, np.ndarray], shapes: Tree, source: str) -> dict[str, Any]:
+    def to_flax(self, tensors: Tensors, shapes: Tree, source: str) -> dict[str, Any]:
         """Fill the tree `shapes` from `tensors`. All must be filled, and all used or knowingly dropped."""
-        # Each tensor is let go once copied, so a caller that keeps none never holds a model twice.
-        tensors = dict(tensors)
-        filled, missing, misshapen = {}, [], []
-        for name, parts in self._parts(shapes).items():
-            tensor, shape = tensors.pop(name, None), parts[0].shape
-            expected = (len(parts) * shape[0], *shape[1:]) if shape else ()
-            if tensor is None:
+        return unflatten_dict(dict(self.stream(tensors, shapes, source)), sep="/")
+
+    def to_variables(self, tensors: Tensors, shapes: Tree, source: str) -> dict[str, Any]:
+        """As `to_flax`, for several collections, which PyTorch keeps in one state dict."""
+        filled = flatten_dict(self.to_flax(tensors, merge(*shapes.values()), source))
+        return unflatten_dict({path: filled[path[1:]] for path in flatten_dict(shapes)})
+
+    def stream(self, tensors: Tensors, shapes: Tree, source: str) -> Iterator[tuple[str, np.ndarray]]:
+        """What `to_flax` gives, one path at a time. Names and shapes are checked before anything is read."""
+        tensors, expected = self.respelt(tensors, source), self._parts(shapes)
+        self._check(tensors, expected, source)
+        for name, parts in expected.items():
+            pieces = np.asarray(tensors[name]).reshape(len(parts), *parts[0].shape)
+            yield from ((part.path, part.to_flax(piece)) for part, piece in zip(parts, pieces, strict=True))
+
+    def spelling(self, name: str) -> str:
+        for alias, own in self.aliases.items():
+            name = re.sub(alias, own, name)
+        return name
+
+    def respelt(self, tensors: Tensors, source: str) -> Tensors:
+        renamed = {self.spelling(name): tensor for name, tensor in tensors.items()}
+        if len(renamed) < len(tensors):
+            raise ConversionError(
+                f"{source} holds some tensors twice, under different spellings of one name."
+            )
+        return renamed
+
+    def coverage(self, names: Iterable[str]) -> tuple[int, int]:
+        """How many of `names` the rules know, and how many are neither known nor dropped."""
+        rules = "|".join(r"\d+".join(map(re.escape, rule.torch.split("#"))) for rule in self.rules)
+        kept = [name for name in map(self.spelling, names) if not self._drops(name)]
+        known = sum(map(bool, map(re.compile(rf"({rules})(\.|$)").match, kept)))
+        return known, len(kept) - known
+
+    def torch_name(self, path: str) -> str:
+        return self._match(path)[1]
+
+    def _drops(self, name: str) -> bool:
+        return any(re.fullmatch(pattern, name) for pattern in self.dropped)
+
+    def _check(self, tensors: Tensors, expected: Mapping[str, list[_Part]], source: str) -> None:
+        missing, misshapen = [], []
+        for name, parts in expected.items():
+            shape = (len(parts) * parts[0].shape[0], *parts[0].shape[1:]) if parts[0].shape else ()
+            if name not in tensors:
                 missing.append(name)
-            elif tensor.shape != expected:
-                misshapen.append(f"{name} is {tensor.shape}, not {expected}")
-            else:
-                for part, piece in zip(parts, tensor.reshape(len(parts), *shape), strict=True):
-                    filled[part.path] = part.to_flax(piece)
-        unexpected = sorted(n for n in tensors if not any(re.fullmatch(p, n) for p in self.dropped))
+            elif tensors[name].shape != shape:
+                misshapen.append(f"{name} is {tensors[name].shape}, not {shape}")
+        unexpected = sorted(name for name in tensors if name not in expected and not self._drops(name))
 
         faults = {"missing": missing, "misshapen": misshapen, "unexpected": unexpected}
-        summary = [_summarise(fault, names) for fault, names in faults.items() if names]
-        if summary:
+        if summary := [summarise(fault, names) for fault, names in faults.items() if names]:
             raise ConversionError(f"{source} does not fit its configuration: {'; '.join(summary)}.")
-        return unflatten_dict(filled, sep="/")
 
     def _parts(self, tree: Tree) -> dict[str, list[_Part]]:
         """The parameters that make up each PyTorch tensor."""
@@ -108,19 +155,32 @@ class NameTable:
         return {name: sorted(found, key=lambda part: part.rule_index) for name, found in parts.items()}
 
     def _locate(self, path: str, leaf: Any) -> tuple[str, _Part]:
+        index, name, rest = self._match(path)
+        rule, axes = self.rules[index], tuple(range(leaf.ndim))
+        if rest == "kernel" or (rest is None and rule.kernel_axes):
+            axes = rule.kernel_axes or _KERNEL_AXES[leaf.ndim]
+        shape = (1,) * rule.leading_axes + tuple(leaf.shape[axis] for axis in axes)
+        return name, _Part(index, path, leaf, axes, shape)
+
+    def _match(self, path: str) -> tuple[int, str, str | None]:
+        """The first rule for a parameter, its name in PyTorch, and what the rule leaves of its path."""
         for index, rule in enumerate(self.rules):
             if match := re.fullmatch(rule.flax.replace("#", r"(\d+)") + r"(?:/(.+))?", path):
                 *indices, rest = match.groups()
-                name, axes = rule.torch.replace("#", "{}").format(*indices), tuple(range(leaf.ndim))
+                name = rule.torch.replace("#", "{}").format(*indices)
                 if rest:
                     name += "." + _LEAF_NAMES.get(rest, rest.replace("/", "."))
-                if rest == "kernel" or (rest is None and rule.kernel_axes):
-                    axes = rule.kernel_axes or _KERNEL_AXES[leaf.ndim]
-                shape = (1,) * rule.leading_axes + tuple(leaf.shape[axis] for axis in axes)
-                return name, _Part(index, path, leaf, axes, shape)
+                return index, name, rest
         raise KeyError(f"No rule names the parameter {path}.")
 
 
-def _summarise(fault: str, names: Sequence[str]) -> str:
+class FlaxNames(NameTable):
+    """For a file that already has Flax's paths and layouts, and needs only the checks."""
+
+    def _locate(self, path: str, leaf: Any) -> tuple[str, _Part]:
+        return path, _Part(0, path, leaf, tuple(range(leaf.ndim)), leaf.shape)
+
+
+def summarise(fault: str, names: Sequence[str]) -> str:
     shown = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
     return f"{len(names)} {fault} tensor{'s' if len(names) > 1 else ''} ({shown})"

@@ -5,19 +5,32 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from conversion.errors import ConversionError
 from conversion.tensor_files import read_json, shards_of
 
-_OPEN_CLIP_CONFIG = "open_clip_config.json"
-_CONFIGS = ["config.json", _OPEN_CLIP_CONFIG]
-_DESCRIPTIONS = [*_CONFIGS, "preprocessor_config.json", "*token*.json", "vocab.*", "merges.txt"]
+OPEN_CLIP_CONFIG, PREPROCESSOR = "open_clip_config.json", "preprocessor_config.json"
+CONVERTED_DESCRIPTION, CONVERTED_WEIGHTS = "conversion.json", "flax_model.safetensors"
+VOCABULARIES = ["tokenizer.json", "vocab.txt", "vocab.json"]
+TOKENIZER_FILES = [
+    *VOCABULARIES,
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+]
+_CONFIGS = ["config.json", OPEN_CLIP_CONFIG]
+_DESCRIPTIONS = [*_CONFIGS, PREPROCESSOR, CONVERTED_DESCRIPTION, *TOKENIZER_FILES]
 # In order of preference; only one format is downloaded.
 _WEIGHTS = {
     "model.safetensors": "model*.safetensors*",
     "pytorch_model.bin": "pytorch_model*.bin*",
+    "open_clip_model.safetensors": "open_clip_model.safetensors",
     "open_clip_pytorch_model.bin": "open_clip_pytorch_model.bin",
+    CONVERTED_WEIGHTS: CONVERTED_WEIGHTS,
 }
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 
 
 class DownloadError(ConversionError):
@@ -33,27 +46,40 @@ class DownloadError(ConversionError):
 
 @dataclasses.dataclass(frozen=True)
 class Repository:
-    """A local folder in the Hugging Face layout. `revision` is its commit, if it came from the hub."""
+    """A local folder in the Hugging Face layout. `revision` is its commit, if it came from the hub.
+
+    `file` is the weights file in it, if the user named one.
+    """
 
     folder: Path
     revision: str | None = None
+    file: Path | None = None
 
-    def config_file(self) -> Path:
-        if (found := _config_file(self.folder)) is None:
-            raise ConversionError(
-                f"{self.folder} has no config.json. Give the folder of a Hugging Face model."
-            )
-        return found
+    @property
+    def path(self) -> Path:
+        return self.file or self.folder
 
-    def config(self) -> dict:
-        """The model's settings. OpenCLIP's files name no `model_type`, so theirs is given as `open_clip`."""
-        file = self.config_file()
-        return read_json(file) | ({"model_type": "open_clip"} if file.name == _OPEN_CLIP_CONFIG else {})
+    def config_file(self) -> Path | None:
+        return _config_file(self.folder)
+
+    def config(self) -> dict[str, Any]:
+        """The settings stated, if any. OpenCLIP's files name no `model_type`, so theirs is `open_clip`."""
+        if (file := self.config_file()) is None:
+            return {}
+        return read_json(file) | ({"model_type": "open_clip"} if file.name == OPEN_CLIP_CONFIG else {})
+
+    def preprocessor(self) -> dict[str, Any]:
+        """What is stated of the images' preparation, under Hugging Face's keys."""
+        if (self.folder / PREPROCESSOR).is_file():
+            return read_json(self.folder / PREPROCESSOR)
+        stated = self.config().get("pretrained_cfg") or self.config().get("preprocess_cfg", {})
+        return {f"image_{name}": stated[name] for name in ("mean", "std") if name in stated}
 
     def weights(self) -> Path:
-        if (found := _complete_weights(self.folder)) is None:
+        if (found := self.file or _complete_weights(self.folder)) is None:
             raise ConversionError(
-                f"{self.folder} has neither {' nor '.join(_WEIGHTS)}, nor all their shards."
+                f"{self.folder} has neither model.safetensors nor pytorch_model.bin, nor all their shards. "
+                "If its weights have another name, give that file."
             )
         return found
 
@@ -73,19 +99,22 @@ def _complete_weights(folder: Path) -> Path | None:
 
 
 def fetch(source: str | os.PathLike[str], revision: str | None = None, *, weights: bool = True) -> Repository:
-    """The folder that `source` names, or else that hub model, downloaded unless it is in the hub's cache."""
+    """The folder or file that `source` names, or else that hub model, downloaded unless it is cached."""
     name, path = os.fspath(source), Path(source).expanduser()
     if path.is_dir():
         return Repository(path.resolve())
     if path.is_file():
-        raise ConversionError(f"{name} is a file. Give the folder that holds it and its config.json.")
-    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-        raise ConversionError(f"The model folder {name} does not exist.")
-    if weights:
+        # In the hub's cache the file is a link, and its descriptions lie beside the link.
+        folder = path.parent.resolve()
+        return Repository(folder, file=folder / path.name)
+    if name.endswith(_WEIGHT_SUFFIXES) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise ConversionError(f"The model folder or file {name} does not exist.")
+    if not weights:
+        folder = _download(name, revision, [_DESCRIPTIONS], _config_file)
+    # Without a `model_type`, as in `timm`'s repositories, only the weights tell the architecture.
+    if weights or "model_type" not in Repository(folder).config():
         attempts = [[*_DESCRIPTIONS, pattern] for pattern in _WEIGHTS.values()]
         folder = _download(name, revision, attempts, _complete_weights)
-    else:
-        folder = _download(name, revision, [_DESCRIPTIONS], _config_file)
     return Repository(folder, revision=folder.name)
 
 

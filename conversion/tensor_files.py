@@ -1,8 +1,12 @@
 """Tensors from safetensors files, their sharded form, and PyTorch pickles."""
 
+import dataclasses
 import json
+import math
 import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, which safetensors looks up by name)
 import numpy as np
@@ -19,12 +23,35 @@ _NOT_WEIGHTS = {
 }
 
 
+@dataclasses.dataclass(frozen=True)
+class _Unread:
+    """A tensor in a safetensors file, which `np.asarray` reads."""
+
+    path: Path
+    file: Any
+    name: str
+    shape: tuple[int, ...]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        try:
+            return self.file.get_tensor(self.name)
+        except (safetensors.SafetensorError, AttributeError, TypeError) as error:  # NumPy lacks some types.
+            raise ConversionError(f"{self.name} in {self.path} cannot be read ({error}).") from error
+
+
+Tensors = Mapping[str, np.ndarray | _Unread]
+
+
 def read_tensors(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     """The tensors of a `.safetensors`, `.bin`, `.pt` or `.pth` file, or of the shards that an index lists.
 
     Names, layouts and types are the file's own. Nothing in the file runs.
     """
-    path = Path(path)
+    return {name: np.asarray(tensor) for name, tensor in open_tensors(Path(path)).items()}
+
+
+def open_tensors(path: Path) -> Tensors:
+    """As `read_tensors`, but only shapes are read until a tensor is given to `np.asarray`."""
     with path.open("rb") as file:
         head = file.read(64)
     if not head:
@@ -34,14 +61,32 @@ def read_tensors(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
             raise ConversionError(f"{path} is {description}.")
 
     if path.name.endswith(".index.json"):
-        return {name: tensor for shard in shards_of(path) for name, tensor in read_tensors(shard).items()}
+        return {name: tensor for shard in shards_of(path) for name, tensor in open_tensors(shard).items()}
     if path.suffix != ".safetensors":
         return read_torch_pickle(path)
     try:
-        with safetensors.safe_open(path, "numpy") as tensors:
-            return {name: tensors.get_tensor(name) for name in tensors.keys()}  # noqa: SIM118
+        # Pages of a mapped file would stay resident after their tensor was let go.
+        opened = safetensors.safe_open(path, "numpy", backend="pread")
     except safetensors.SafetensorError as error:
         raise ConversionError(f"{path} is truncated or damaged ({error}). Fetch it again.") from error
+    names = opened.keys()
+    return {name: _Unread(path, opened, name, tuple(opened.get_slice(name).get_shape())) for name in names}
+
+
+def write_tensors(path: Path, shapes: Mapping[str, Any], tensors: Iterable[tuple[str, np.ndarray]]) -> None:
+    """A float32 safetensors file, one tensor at a time; the library's own writer needs them all at once."""
+    entries: dict[str, Any] = {}
+    end = 0
+    for name, tensor in shapes.items():
+        start, end = end, end + 4 * math.prod(tensor.shape)
+        entries[name] = {"dtype": "F32", "shape": tensor.shape, "data_offsets": (start, end)}
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    with path.open("wb") as file:
+        data_start = file.write(len(header).to_bytes(8, "little") + header)
+        for name, tensor in tensors:
+            file.seek(data_start + entries[name]["data_offsets"][0])
+            file.write(np.ascontiguousarray(tensor, "<f4").data)
 
 
 def shards_of(index: Path) -> list[Path]:
@@ -50,8 +95,18 @@ def shards_of(index: Path) -> list[Path]:
     return [index.with_name(Path(name).name) for name in sorted(names)]
 
 
-def read_json(path: Path) -> dict:
+def read_json(path: Path, version: int | None = None) -> dict[str, Any]:
+    """With a `version`, the file must state it as its `format_version`."""
     try:
-        return json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes())
     except ValueError as error:
         raise ConversionError(f"{path} is not valid JSON ({error}). Fetch it again.") from error
+    if not isinstance(content, dict):
+        raise ConversionError(f"{path} holds no settings. Fetch it again.")
+    if version is not None and (found := content.get("format_version")) != version:
+        raise ConversionError(f"{path} is in format {found}, not {version}. It needs a newer medseg-jax.")
+    return content
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")

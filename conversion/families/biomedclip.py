@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from conversion.errors import ConversionError
-from conversion.families.bert import BERT
-from conversion.families.clip import example_inputs
+from conversion.families.bert import BERT, infer_text_settings
+from conversion.families.clip import example_inputs, infer_vision_settings
 from conversion.families.family import Family
+from conversion.families.shapes import Shapes
 from conversion.name_table import NameTable, Rule
 from vilmedsam_jax import Clip, ClipConfig, VitConfig
 
@@ -17,6 +18,7 @@ TEXT_TOWERS = {
     "microsoft/BiomedNLP-BiomedBERT-base-uncased-abstract": ClipConfig().text,
     "microsoft/BiomedNLP-PubMedBERT-base-uncased-abstract": ClipConfig().text,
 }
+_CONTEXT_LENGTH = 256
 
 _BLOCK = NameTable(
     [
@@ -65,10 +67,36 @@ def _build(config: Mapping[str, Any]) -> Clip:
     )
 
 
+def _tower_like(known: Mapping[str, Any], found: Mapping[str, Any]) -> str:
+    width, depth = found["hidden_size"], found["num_hidden_layers"]
+    for name, sizes in known.items():
+        if (sizes.width, sizes.depth) == (width, depth):
+            return name
+    raise ConversionError(f"has a tower {width} wide and {depth} deep. These load: {', '.join(known)}.")
+
+
+def _infer(shapes: Shapes) -> dict[str, Any]:
+    vision, text = (
+        infer_vision_settings(shapes.under("vision")),
+        infer_text_settings(shapes.under("text/bert")),
+    )
+    return {
+        "model_cfg": {
+            "embed_dim": shapes.of("vision/projection/kernel", 2)[0],
+            "vision_cfg": {
+                "timm_model_name": _tower_like(VISION_TOWERS, vision),
+                "image_size": vision["image_size"],
+            },
+            "text_cfg": {"hf_model_name": _tower_like(TEXT_TOWERS, text), "context_length": _CONTEXT_LENGTH},
+        }
+    }
+
+
 BIOMEDCLIP = Family(
     _build,
     example_inputs,
-    _NAMES,
+    {"OpenCLIP": _NAMES},
+    _infer,
     assumed={
         "model_cfg.vision_cfg.timm_pool": "",
         "model_cfg.vision_cfg.timm_proj": "linear",

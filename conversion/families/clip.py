@@ -1,5 +1,6 @@
 """OpenAI's CLIP in Hugging Face files."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,9 @@ import jax
 import numpy as np
 
 from conversion.errors import ConversionError
+from conversion.families.bert import infer_text_settings
 from conversion.families.family import Family
+from conversion.families.shapes import Shapes, Unknown, unknown_heads
 from conversion.name_table import NameTable, Rule
 from medseg_nn import BertConfig
 from vilmedsam_jax import Clip, ClipConfig, VitConfig
@@ -87,4 +90,29 @@ def example_inputs(clip: Clip) -> tuple[jax.ShapeDtypeStruct, ...]:
     return jax.ShapeDtypeStruct((1, size, size, 3), np.float32), jax.ShapeDtypeStruct((1, 1), np.int32)
 
 
-CLIP = Family(_build, example_inputs, _NAMES, assumed={"vision_config.num_channels": 3})
+def infer_vision_settings(vision: Shapes) -> dict[str, Any]:
+    width, _, patch, _ = vision.of("patches/kernel", 4)
+    tokens = math.prod(vision.of("positions")) // width
+    return {
+        "image_size": math.isqrt(tokens - 1) * patch,
+        "patch_size": patch,
+        "hidden_size": width,
+        "num_hidden_layers": vision.count("block_{}/mlp_norm/scale"),
+        "num_attention_heads": unknown_heads(width),
+        "intermediate_size": vision.of("block_0/mlp/expand/kernel", 2)[0],
+    }
+
+
+def _infer(shapes: Shapes) -> dict[str, Any]:
+    text = infer_text_settings(shapes.under("text"))
+    both = {"hidden_act": Unknown("quick_gelu in OpenAI's models, gelu in LAION's"), "layer_norm_eps": 1e-5}
+    return {
+        "vision_config": infer_vision_settings(shapes.under("vision")) | both,
+        "text_config": text | both | {"eos_token_id": text["vocab_size"] - 1},
+        "projection_dim": shapes.of("vision/projection/kernel", 2)[0],
+    }
+
+
+CLIP = Family(
+    _build, example_inputs, {"Hugging Face": _NAMES}, _infer, assumed={"vision_config.num_channels": 3}
+)

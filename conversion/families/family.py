@@ -7,6 +7,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 
+from conversion.families.shapes import Shapes
 from conversion.name_table import NameTable
 
 
@@ -15,14 +16,21 @@ class Family:
     """`build` makes the module from a `config.json`, and `example` is an input to initialise it with,
     or a function from the module to all its inputs.
 
+    `layouts` has a table for each library that writes it; the first is the one that verifies it.
+    `infer` gives the settings of a `config.json` from a file's shapes.
     `assumed` lists the settings of that file for which the module implements only one value;
     dots lead to nested ones.
     """
 
     build: Callable[[Mapping[str, Any]], nn.Module]
     example: jax.ShapeDtypeStruct | Callable[[Any], tuple[jax.ShapeDtypeStruct, ...]]
-    names: NameTable
+    layouts: Mapping[str, NameTable]
+    infer: Callable[[Shapes], dict[str, Any]]
     assumed: Mapping[str, Any]
+
+    @property
+    def names(self) -> NameTable:
+        return next(iter(self.layouts.values()))
 
     def parameter_shapes(self, module: nn.Module) -> Mapping[str, Any]:
         inputs = self.example(module) if callable(self.example) else (self.example,)

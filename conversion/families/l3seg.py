@@ -1,8 +1,8 @@
 """The names of L³Seg's parameters in its PyTorch twin. Up-blocks have MONAI's names."""
 
 from conversion.families.bert import BERT, DISTILBERT
-from conversion.families.swin import SWIN
-from conversion.name_table import TRANSPOSED_CONV_AXES, NameTable, Rule
+from conversion.families.swin import SWIN, SWIN_V2
+from conversion.name_table import BATCH_COUNTS, TRANSPOSED_CONV_AXES, NameTable, Rule
 from l3seg_jax import L3SegConfig
 
 UP_BLOCK = NameTable(
@@ -16,13 +16,16 @@ _FUSION = NameTable([Rule(name, name) for name in ("query", "key", "value", "gat
 
 
 def l3seg_names(config: L3SegConfig) -> NameTable:
+    vision = SWIN if config.vision.version == 1 else SWIN_V2
     text = BERT if config.text.token_types else DISTILBERT
     return NameTable(
         [
-            *SWIN.names.under("vision", "vision"),
+            *vision.names.under("vision", "vision"),
             *text.names.under("text", "text"),
             *_FUSION.under("decoder/fusion_#", "fusions.#"),
             *UP_BLOCK.under("decoder/up_#", "up_blocks.#"),
             Rule("decoder/head", "head"),
-        ]
+        ],
+        dropped=[BATCH_COUNTS],
+        aliases=vision.names.aliases,
     )

@@ -1,4 +1,4 @@
-"""Swin V1 and V2 in Hugging Face files."""
+"""Swin V1 and V2 in Hugging Face's files, Microsoft's and `timm`'s."""
 
 import functools
 from collections.abc import Mapping
@@ -8,40 +8,91 @@ import jax
 import numpy as np
 
 from conversion.families.family import Family
+from conversion.families.swin_settings import infer_settings
 from conversion.name_table import NameTable, Rule
 from l3seg_jax import Swin, SwinConfig
 
-_BLOCK = NameTable(
-    [
-        Rule("attention/query", "attention.self.query"),
-        Rule("attention/key", "attention.self.key"),
-        Rule("attention/value", "attention.self.value"),
+_PROJECTIONS = ("query", "key", "value")
+_BUFFERS = r".*\.(relative_position_index|relative_coords_table|attn_mask)"
+_MOST_STAGES = 8
+# A task head brings a prefix, and `transformers` gives V1's tensors other names in memory than in its files.
+_ALIASES = {
+    r"^swin(v2)?\.": "",
+    r"\.attention\.q_proj\.": ".attention.self.query.",
+    r"\.attention\.k_proj\.": ".attention.self.key.",
+    r"\.attention\.v_proj\.": ".attention.self.value.",
+    r"\.attention\.o_proj\.": ".attention.output.dense.",
+    r"\.attention\.relative_position_bias\.": ".attention.self.",
+    r"\.mlp\.fc1\.": ".intermediate.dense.",
+    r"\.mlp\.fc2\.": ".output.dense.",
+}
+
+
+def _positions(version: int, network: str) -> list[Rule]:
+    if version == 1:
+        return [Rule("position_table", "relative_position_bias_table")]
+    return [
+        Rule("logit_scale", "logit_scale"),
+        Rule("position_hidden", f"{network}.0"),
+        Rule("position_output", f"{network}.2"),
+    ]
+
+
+def _hugging_face_names(version: int) -> NameTable:
+    attention = [Rule(name, name) for name in _PROJECTIONS] + _positions(
+        version, "continuous_position_bias_mlp"
+    )
+    block = [
+        *NameTable(attention).under("attention", "attention.self"),
         Rule("attention/output", "attention.output.dense"),
-        Rule("attention/position_table", "attention.self.relative_position_bias_table"),
-        Rule("attention/logit_scale", "attention.self.logit_scale"),
-        Rule("attention/position_hidden", "attention.self.continuous_position_bias_mlp.0"),
-        Rule("attention/position_output", "attention.self.continuous_position_bias_mlp.2"),
         Rule("attention_norm", "layernorm_before"),
         Rule("mlp/expand", "intermediate.dense"),
         Rule("mlp/contract", "output.dense"),
         Rule("mlp_norm", "layernorm_after"),
     ]
-)
-_NAMES = NameTable(
-    [
-        Rule("patches", "embeddings.patch_embeddings.projection"),
-        Rule("embedding_norm", "embeddings.norm"),
-        *_BLOCK.under("stage_#_block_#", "encoder.layers.#.blocks.#"),
-        Rule("merge_#/reduction", "encoder.layers.#.downsample.reduction"),
-        Rule("merge_#/norm", "encoder.layers.#.downsample.norm"),
-        Rule("final_norm", "layernorm"),
-    ],
-    dropped=[
-        r".*\.(relative_position_index|relative_coords_table)",
-        r"(classifier|decoder)\..*",
-        r"embeddings\.mask_token",
-    ],
-)
+    return NameTable(
+        [
+            Rule("patches", "embeddings.patch_embeddings.projection"),
+            Rule("embedding_norm", "embeddings.norm"),
+            *NameTable(block).under("stage_#_block_#", "encoder.layers.#.blocks.#"),
+            Rule("merge_#/reduction", "encoder.layers.#.downsample.reduction"),
+            Rule("merge_#/norm", "encoder.layers.#.downsample.norm"),
+            Rule("final_norm", "layernorm"),
+        ],
+        dropped=[_BUFFERS, r"(classifier|decoder)\..*", r"embeddings\.mask_token"],
+        aliases=_ALIASES,
+    )
+
+
+def _original_names(version: int, merge_offset: int) -> NameTable:
+    """Microsoft counts patch merging to the stage before it, and `timm` to the stage after."""
+    attention = [
+        *([Rule("query/bias", "q_bias"), Rule("value/bias", "v_bias")] if version == 2 else []),
+        *(Rule(name, "qkv") for name in _PROJECTIONS),
+        *_positions(version, "cpb_mlp"),
+        Rule("output", "proj"),
+    ]
+    block = [
+        *NameTable(attention).under("attention", "attn"),
+        Rule("attention_norm", "norm1"),
+        Rule("mlp/expand", "mlp.fc1"),
+        Rule("mlp/contract", "mlp.fc2"),
+        Rule("mlp_norm", "norm2"),
+    ]
+    return NameTable(
+        [
+            Rule("patches", "patch_embed.proj"),
+            Rule("embedding_norm", "patch_embed.norm"),
+            *NameTable(block).under("stage_#_block_#", "layers.#.blocks.#"),
+            *(
+                Rule(f"merge_{stage}/{part}", f"layers.{stage + merge_offset}.downsample.{part}")
+                for stage in range(_MOST_STAGES)
+                for part in ("reduction", "norm")
+            ),
+            Rule("final_norm", "norm"),
+        ],
+        dropped=[_BUFFERS, r"head\..*"],
+    )
 
 
 def _build(version: Literal[1, 2], config: Mapping[str, Any]) -> Swin:
@@ -63,8 +114,18 @@ def _build(version: Literal[1, 2], config: Mapping[str, Any]) -> Swin:
     )
 
 
-_IMAGE = jax.ShapeDtypeStruct((1, 32, 32, 3), np.float32)
-_ASSUMED = {"hidden_act": "gelu", "use_absolute_embeddings": False, "num_channels": 3}
+def _family(version: Literal[1, 2]) -> Family:
+    return Family(
+        functools.partial(_build, version),
+        jax.ShapeDtypeStruct((1, 32, 32, 3), np.float32),
+        {
+            "Hugging Face": _hugging_face_names(version),
+            "timm": _original_names(version, merge_offset=1),
+            "Microsoft": _original_names(version, merge_offset=0),
+        },
+        functools.partial(infer_settings, version),
+        assumed={"hidden_act": "gelu", "use_absolute_embeddings": False, "num_channels": 3},
+    )
 
-SWIN = Family(functools.partial(_build, 1), _IMAGE, _NAMES, _ASSUMED)
-SWIN_V2 = Family(functools.partial(_build, 2), _IMAGE, _NAMES, _ASSUMED)
+
+SWIN, SWIN_V2 = _family(1), _family(2)

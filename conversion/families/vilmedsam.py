@@ -1,7 +1,7 @@
 """The names of Simple-ViLMedSAM's parameters in its authors' files, and in its PyTorch twin."""
 
 from conversion.families.sam import SAM
-from conversion.name_table import NameTable, Rule
+from conversion.name_table import BATCH_COUNTS, NameTable, Rule
 
 _MLP = NameTable([Rule("expand", "lin1"), Rule("contract", "lin2")])
 _ATTENTION = NameTable(
@@ -28,7 +28,7 @@ DECODER = NameTable(
         Rule("attention_norm_2", "norm4"),
         *_UPSCALING.under("upscaling_#", "output_upscaling#"),
     ],
-    dropped=[r".*\.num_batches_tracked"],
+    dropped=[BATCH_COUNTS],
 )
 TWIN = NameTable(
     [
@@ -38,7 +38,8 @@ TWIN = NameTable(
         ),
         *SAM.names.under("sam", "sam"),
         *DECODER.under("decoder", "decoder"),
-    ]
+    ],
+    dropped=[BATCH_COUNTS],
 )
 
 

@@ -1,26 +1,15 @@
 """The `transformers` models that our configurations describe, and weights for them."""
 
-from collections.abc import Mapping
-
 import numpy as np
 import torch
 import transformers
 from torch import nn
 
+from conversion.families.swin import SWIN
+from conversion.tensor_files import Tensors
 from l3seg_jax import SwinConfig
 from medseg_nn import BertConfig
 from vilmedsam_jax import ClipConfig, SamConfig, VitConfig
-
-# `transformers` gives Swin V1's tensors other names in memory than in its files.
-_FILE_NAMES = {
-    ".attention.q_proj.": ".attention.self.query.",
-    ".attention.k_proj.": ".attention.self.key.",
-    ".attention.v_proj.": ".attention.self.value.",
-    ".attention.o_proj.": ".attention.output.dense.",
-    ".attention.relative_position_bias.": ".attention.self.",
-    ".mlp.fc1.": ".intermediate.dense.",
-    ".mlp.fc2.": ".output.dense.",
-}
 
 
 def swin_config(config: SwinConfig) -> transformers.PreTrainedConfig:
@@ -112,12 +101,14 @@ def clip_config(config: ClipConfig) -> transformers.PreTrainedConfig:
 
 def file_name(name: str) -> str:
     """What a tensor of a model in memory is called in a file."""
-    for in_memory, in_file in _FILE_NAMES.items():
-        name = name.replace(in_memory, in_file)
-    return name
+    return SWIN.names.spelling(name)
 
 
-def load_tensors(model: nn.Module, tensors: Mapping[str, np.ndarray]) -> None:
+def as_state_dict(tensors: Tensors) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(np.array(t, np.float32, order="C")) for name, t in tensors.items()}
+
+
+def load_tensors(model: nn.Module, tensors: Tensors) -> None:
     """Load tensors that have their file names. None may be missing or left over."""
     names = {file_name(name): name for name in model.state_dict()}
-    model.load_state_dict({names.get(name, name): torch.tensor(tensor) for name, tensor in tensors.items()})
+    model.load_state_dict(as_state_dict({names.get(name, name): t for name, t in tensors.items()}))

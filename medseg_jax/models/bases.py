@@ -51,7 +51,7 @@ def load_base(key: str, source: str, saved: SavedModel | None) -> Base | None:
         repository = fetch_base(key, source, expected["revision"] if expected and same_name else None)
         module, variables = load_repository(repository)
         record = {
-            "source": source if repository.revision else str(repository.folder),
+            "source": source if repository.revision else str(repository.path),
             "revision": repository.revision,
             "sha256": digest_parameters(variables["params"]),
         }
@@ -62,6 +62,11 @@ def load_base(key: str, source: str, saved: SavedModel | None) -> Base | None:
             f"{source} does not have the weights that {saved.folder} was trained on, which were those of "
             f"{original}. Give them with --set model.{key}=..."
         )
+    # Equal weights can come with other heads or windows, which no shape would reveal.
+    recorded = saved.description["architecture"].get(key, {}) if saved and base else {}
+    for name, value in recorded.items():
+        if base and not np.array_equal(found := getattr(base.module.config, name), value):
+            raise UserError(f"{source} has {name} {found}, but the model was trained with {value}.")
     return base
 
 

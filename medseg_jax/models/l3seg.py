@@ -10,7 +10,6 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from conversion.pretrained import build_module
-from conversion.tensor_files import read_json
 from l3seg_jax import L3Seg, L3SegConfig, SwinConfig
 from medseg_jax.data.case import Case
 from medseg_jax.devices import compute_dtype
@@ -194,7 +193,5 @@ def _example(settings: L3SegSettings, tokens: int) -> tuple[Array, Array]:
 
 def _normalisation(vision: Base | None) -> dict[str, list[float]]:
     """The encoder's own mean and deviation. Every published Swin has ImageNet's."""
-    if vision is None or not (file := vision.repository.folder / "preprocessor_config.json").is_file():
-        return IMAGENET
-    published = read_json(file)
+    published = vision.repository.preprocessor() if vision else {}
     return {name: published.get(f"image_{name}", default) for name, default in IMAGENET.items()}
