@@ -35,13 +35,23 @@ def save_model(
     folder: epath.Path, model: Model, recipe: Recipe, trained: Tree, seen: Mapping[str, list[str]]
 ) -> None:
     """`trained` has the `params` that training changed, and the `batch_stats`."""
-    variables = flatten_dict(merge({"params": model.sourceless()}, trained), sep="/")
-    tensors = {path: np.asarray(leaf, order="C") for path, leaf in variables.items()}
+    variables = merge({"params": model.sourceless()}, trained)
+    write_saved_model(folder, recipe, model.description(), variables, model.files(), seen)
+
+
+def write_saved_model(
+    folder: epath.Path,
+    recipe: Recipe,
+    description: Mapping[str, Any],
+    variables: Tree,
+    files: Mapping[str, str],
+    seen: Mapping[str, list[str]],
+) -> None:
+    tensors = {path: np.asarray(leaf, order="C") for path, leaf in flatten_dict(variables, sep="/").items()}
     write_atomically(folder / _WEIGHTS, safetensors.numpy.save(tensors))
-    for name, text in model.files().items():
+    for name, text in files.items():
         write_atomically(folder / name, text)
 
-    description = model.description()
     # A base in a folder is recorded by its absolute path, so the model loads from any directory.
     recipe = override(recipe, {f"model.{key}": base["source"] for key, base in description["bases"].items()})
     content = {

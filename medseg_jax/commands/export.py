@@ -1,0 +1,79 @@
+"""`medseg export`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from flax.traverse_util import flatten_dict
+
+from conversion.checkpoint import describe
+from conversion.converted import write_descriptions
+from conversion.exported import write_export_description, write_state_dict
+from conversion.stablehlo import write_stablehlo
+from conversion.tensor_files import write_tensors
+from conversion.trained import merge_lora
+from medseg_jax.commands.portable import SIDE_WEIGHTS, load_whole_model, new_folder, require_pytorch
+from medseg_jax.errors import UserError
+from medseg_jax.files import PathLike
+from medseg_jax.recipes import override
+from medseg_jax.saved_model import SavedModel, read_saved_model
+
+
+def export(
+    run: PathLike, target: str, out: PathLike, merged: bool, tokens: int, overrides: Mapping[str, Any]
+) -> None:
+    saved = read_saved_model(run)
+    if target == "authors":
+        _check_for_authors(saved, merged)
+    with new_folder(out) as folder:
+        architecture, variables, bases = load_whole_model(saved, overrides)
+        recipe = saved.recipe
+        if merged:
+            recipe = override(
+                recipe, {f"model.{k}": v for k, v in architecture.settings_without_lora.items()}
+            )
+            architecture, variables = merge_lora(architecture, variables)
+        details = {"preprocessing": saved.description["preprocessing"], "bases": saved.description["bases"]}
+
+        if target == "authors":
+            from conversion.twins.exported import write_authors_checkpoint
+
+            write_authors_checkpoint(folder, architecture, variables)
+        elif target == "stablehlo":
+            inputs = architecture.inputs(tokens)
+            write_stablehlo(folder, architecture, variables, inputs)
+            details["inputs"] = {
+                name: {"shape": ["batch", *x.shape[1:]], "dtype": x.dtype.name} for name, x in inputs.items()
+            }
+        else:
+            write_state_dict(folder, architecture, variables)
+            for key, base in bases.items():
+                write_descriptions(folder / key, base.repository, describe(base.repository)[1])
+            _write_side_weights(folder, saved, variables["params"])
+            details |= {"recipe": recipe.model_dump(mode="json"), "seen": saved.seen}
+
+        write_export_description(folder, target, architecture, details)
+        if (tokenizer := saved.folder / "tokenizer.json").exists():
+            (folder / tokenizer.name).write_bytes(tokenizer.read_bytes())
+
+
+def _write_side_weights(folder: Path, saved: SavedModel, network: Mapping[str, Any]) -> None:
+    side = {key: params for key, params in saved.variables["params"].items() if key not in network}
+    if tensors := flatten_dict(side, sep="/"):
+        write_tensors(folder / SIDE_WEIGHTS, tensors, tensors.items())
+
+
+def _check_for_authors(saved: SavedModel, merged: bool) -> None:
+    if not saved.description["preprocessing"].get("as_authors"):
+        raise UserError(
+            f"{saved.folder} is not a Simple-ViLMedSAM trained with model.preprocessing=authors, so the "
+            "authors' code would feed it the wrong colours. Export it --to pytorch."
+        )
+    config = saved.description["architecture"]
+    is_whole = config["rank"] and config["prompter"] and config["interaction"]
+    if merged or not is_whole or "sam" not in saved.description["bases"]:
+        raise UserError(
+            "The authors' code needs a pretrained SAM with unmerged LoRA, the prompter and the whole "
+            "decoder. Export this model --to pytorch."
+        )
+    require_pytorch("--to authors")
