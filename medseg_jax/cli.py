@@ -1,5 +1,6 @@
 """The `medseg` command. Each subcommand imports its own work, so that `--help` answers at once."""
 
+import itertools
 import json
 import sys
 from collections.abc import Mapping, Sequence
@@ -30,6 +31,7 @@ RunArgument = Annotated[
 ]
 # For each command, the option that takes several values, and how many arguments must come before it.
 _VARIADIC = {"train": ("--data", 1), "predict": ("--text", 2), "attribute": ("--text", 1)}
+_FLAGS = ("--probabilities", "--search")
 
 
 @app.command()
@@ -88,7 +90,7 @@ def train(
 @app.command("eval")
 def evaluate(
     run: RunArgument,
-    data: Annotated[str, typer.Option(metavar="DIR", help="A data folder or table.")],
+    data: Annotated[list[str], typer.Option(metavar="DIR", help="A data folder or table.")],
     split: Annotated[
         str | None,
         typer.Option(metavar="A[,B]", help="Among train, val and test. By default test, or else val."),
@@ -100,9 +102,12 @@ def evaluate(
     overrides: Overrides = None,
 ) -> None:
     """Score a model against masks, each image at its own size."""
-    from medseg_jax.commands.evaluate import evaluate
+    from medseg_jax.commands.evaluate import Job, evaluate
 
-    section, folder = evaluate(run, data, split, controls, out, _parse(overrides))
+    if len(data) > 1:
+        raise UserError("`medseg eval` scores one --data at a time.")
+    splits = list(dict.fromkeys(name.strip().lower() for name in split.split(","))) if split else []
+    section, folder = evaluate(run, Job(data[0], splits, controls, out, _parse(overrides)))
     _print_scores(section)
     print(f"Results: {folder}")
 
@@ -146,7 +151,8 @@ def attribute(
     overrides: Overrides = None,
 ) -> None:
     """Write CLIP's attribution map and a heat-map overlay for each image. Needs no trained model."""
-    from medseg_jax.commands.attribute import attribute, search_bottleneck
+    from medseg_jax.commands.attribute import attribute
+    from medseg_jax.commands.search import search_bottleneck
 
     if search:
         print(search_bottleneck(images, text or [], out, _parse(overrides)))
@@ -230,12 +236,14 @@ def _outline(facts: Mapping[str, Any], indent: str = "") -> list[str]:
 def spread_values(arguments: Sequence[str]) -> list[str]:
     """`--data a b` as `--data a --data b`, since Click gives an option only one value."""
     option, required = _VARIADIC.get(arguments[0] if arguments else "", (None, 0))
-    if any(argument.startswith("-") for argument in arguments[1 : 1 + required]):
-        return list(arguments)
-    spread: list[str] = []
-    for argument in arguments:
-        if spread[-2:-1] == [option] and not argument.startswith("-"):
-            spread.append(spread[-2])
+    spread, positionals = list(arguments[:1]), 0
+    for previous, argument in itertools.pairwise(arguments):
+        is_value = previous.startswith("--") and "=" not in previous and previous not in _FLAGS
+        if not argument.startswith("-") and not is_value:
+            if spread[-2:-1] == [option] and positionals >= required:
+                spread.append(spread[-2])
+            else:
+                positionals += 1
         spread.append(argument)
     return spread
 

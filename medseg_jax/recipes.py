@@ -52,12 +52,15 @@ def override(recipe: Recipe, overrides: Mapping[str, Any]) -> Recipe:
 
 def with_folders(recipe: Recipe, paths: Sequence[str]) -> Recipe:
     """The recipe on the data at `paths`, or else on its own. A folder that it lists keeps its settings."""
-    listed = {absolute(folder.path): folder for folder in recipe.data.folders}
-    chosen = dict.fromkeys(map(absolute, paths)) or listed
-    if not chosen:
+    listed = [folder.model_dump() | {"path": str(absolute(folder.path))} for folder in recipe.data.folders]
+    chosen = [
+        entry
+        for path in dict.fromkeys(str(absolute(path)) for path in paths)
+        for entry in [entry for entry in listed if entry["path"] == path] or [{"path": path}]
+    ]
+    if not chosen and not listed:
         raise UserError("There is no data to use. Give a folder with --data.")
-    folders = [listed.get(path, Folder(path="")).model_dump() | {"path": str(path)} for path in chosen]
-    return override(recipe, {"data.folders": folders})
+    return override(recipe, {"data.folders": chosen or listed})
 
 
 def with_model_of(recipe: Recipe, trained: Recipe, kept: Collection[str]) -> Recipe:
@@ -74,6 +77,16 @@ def to_yaml(recipe: Recipe) -> str:
     return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
+class _StrictLoader(yaml.SafeLoader):
+    """PyYAML lets a repeated key silently replace the first."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        if repeated := [key for key in keys if keys.count(key) > 1]:
+            raise ValueError(f"it has the key {repeated[0]} twice. Join the two.")
+        return super().construct_mapping(node, deep)
+
+
 def _read(source: str, descendants: tuple[str, ...]) -> Flat:
     if source in descendants:
         raise UserError(f"The recipe {source} extends itself.")
@@ -81,12 +94,14 @@ def _read(source: str, descendants: tuple[str, ...]) -> Flat:
     if source not in built_in and not epath.Path(source).is_file():
         raise UserError(f"{source} is neither a built-in recipe nor a file. {suggest(source, built_in)}")
     try:
-        content = yaml.safe_load(built_in.get(source) or epath.Path(source).read_bytes())
-    except yaml.YAMLError as error:
+        content = yaml.load(built_in.get(source) or epath.Path(source).read_bytes(), _StrictLoader)
+    except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{source} is not valid YAML: {error}") from error
     if not isinstance(content, dict):
         raise UserError(f"{source} is not a recipe. It should hold keys, starting with `extends: l3seg`.")
 
+    # A section whose keys are all commented out is empty, not unset.
+    content = {key: value for key, value in content.items() if value is not None or key == "init"}
     if (parent := content.pop("extends", None)) is None:
         return flatten(content)
     parent = str(parent if str(parent) in built_in else absolute(epath.Path(source).parent / str(parent)))
@@ -121,4 +136,9 @@ def _validate(flat: Flat) -> Recipe:
         key = ".".join(str(part) for part in first["loc"] if part != family)
         if first["type"] == "missing":
             raise UserError(f"The recipe lacks {key}. Set it, or begin with `extends: {family}`.") from None
-        raise UserError(f"{key} cannot be {first['input']!r}: {first['msg'].lower()}.") from None
+        if first["type"] == "extra_forbidden":
+            raise UserError(
+                f"{key} is not a setting. {suggest(key.split('.')[-1], Folder.model_fields)}"
+            ) from None
+        hint = " To unset a key, write null." if str(first["input"]).lower() in ("none", "") else ""
+        raise UserError(f"{key} cannot be {first['input']!r}: {first['msg'].lower()}.{hint}") from None

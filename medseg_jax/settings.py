@@ -2,7 +2,7 @@
 
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -76,7 +76,9 @@ class Folder(Section):
 
 
 class DataSettings(Section):
-    folders: tuple[Folder, ...] = ()
+    folders: tuple[
+        Annotated[Folder, BeforeValidator(lambda x: {"path": x} if isinstance(x, str) else x)], ...
+    ] = ()
     text: str | None = None
     label: str | None = None
     prompts: PromptLevel = "full"

@@ -18,7 +18,7 @@ from medseg_jax.commands.verify import print_errors
 from medseg_jax.errors import UserError
 from medseg_jax.files import PathLike, absolute
 from medseg_jax.models.bases import digest_parameters
-from medseg_jax.models.vilmedsam import from_authors_checkpoint
+from medseg_jax.models.vilmedsam_authors import from_authors_checkpoint
 from medseg_jax.saved_model import read_saved_model, save_model, write_saved_model
 from medseg_jax.settings import Recipe
 from medseg_nn.masks import Tree, merge, partition, trainable_mask

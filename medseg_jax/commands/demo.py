@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from medseg_jax.commands.evaluate import evaluate_segmenter
+from medseg_jax.commands.evaluate import Job, evaluate_segmenter
 from medseg_jax.commands.train import train
 from medseg_jax.console import say
 from medseg_jax.data.phantoms import write_phantoms
@@ -27,7 +27,8 @@ def demo(out: PathLike, overrides: Mapping[str, Any]) -> tuple[Section, Run]:
         write_phantoms(phantoms, _SCANS)
 
     segmenter, _ = train(recipe, run.folder)
-    seen = read_saved_model(run.folder).seen
-    section, _ = evaluate_segmenter(segmenter, seen, str(phantoms), ["test"], True, run.folder, None)
+    section, _ = evaluate_segmenter(
+        segmenter, read_saved_model(run.folder), Job(str(phantoms), controls=True)
+    )
     write_report(run.report, "L³Seg demo", recipe, [section], run)
     return section, run

@@ -3,14 +3,16 @@
 import collections
 import dataclasses
 import io
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from etils import epath
 from PIL import Image, PngImagePlugin
 
-from medseg_jax.data.images import is_image, read_image
+from medseg_jax.data.images import IMAGE_SUFFIXES, is_image, read_image
 from medseg_jax.data.lookup import children, fold
+from medseg_jax.data.tables import clean_text
 from medseg_jax.errors import UserError
 from medseg_jax.files import absolute, write_atomically
 
@@ -49,6 +51,13 @@ def list_images(inputs: Sequence[str]) -> list[epath.Path]:
             raise UserError(f"{name} holds no PNG, JPEG, TIFF or BMP image. Subfolders are not searched.")
         images += found
     return list(dict.fromkeys(images))
+
+
+def clean_prompts(texts: Sequence[str]) -> list[str]:
+    for text in texts:
+        if text.lower().endswith(IMAGE_SUFFIXES) or ("/" in text and os.path.isdir(text)):
+            raise UserError(f"--text took {text} as a prompt. Name all images before --text.")
+    return list(dict.fromkeys(map(clean_text, texts)))
 
 
 def output_names(prompts: Mapping[epath.Path, Sequence[str]]) -> dict[tuple[epath.Path, str], str]:

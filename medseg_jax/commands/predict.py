@@ -9,6 +9,7 @@ from PIL import Image
 from medseg_jax.commands.outputs import (
     OVERLAY_PIXELS,
     Outcome,
+    clean_prompts,
     list_images,
     output_names,
     refuse_to_overwrite,
@@ -39,13 +40,14 @@ def predict(
     if texts and table:
         raise UserError("Give either --text or --prompts, not both.")
     images, out, finder = list_images(inputs), absolute(destination), ImageFinder()
+    texts = clean_prompts(texts)
     prompts = prompts_from_table(absolute(table), images) if table else {}
     segmenter = load(run, overrides)
     # A prompt that is given wins over a ready-made map.
     maps = {path: None if texts or table else attribution_of(path, finder) for path in images}
     cases = [Case(path.stem, path, (), attribution=maps[path]) for path in images]
     if not table:
-        prompts = {c.image: list(dict.fromkeys(texts)) or [segmenter.default_prompt(c)] for c in cases}
+        prompts = {c.image: texts or [segmenter.default_prompt(c)] for c in cases}
 
     names = output_names(prompts)
     folders = [out, out / "overlays", *([out / "probabilities"] if probabilities else [])]

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from medseg_jax import devices
 from medseg_jax.array_cache import fingerprint
 from medseg_jax.console import say
-from medseg_jax.data.case import SPLITS
-from medseg_jax.data.folders import read_folders, require_prompts
-from medseg_jax.data.splits import Splits, choose_shots, split_for_training
+from medseg_jax.data.case import SPLITS, Case
+from medseg_jax.data.folders import read_folders, require_prompts, with_words
+from medseg_jax.data.splits import Splits, as_seen, choose_shots, split_for_training
 from medseg_jax.data.store import prepare
 from medseg_jax.errors import UserError
 from medseg_jax.evaluator import first_prompts, score
@@ -23,7 +23,6 @@ from medseg_jax.settings import Recipe
 from medseg_jax.training.loop import Loop
 from medseg_jax.training.run import Run
 from medseg_jax.training.trainer import accumulation_steps
-from medseg_nn.masks import merge
 
 
 def train(recipe: Recipe, out: PathLike, explicit: Collection[str] = ()) -> tuple[Segmenter, list[Section]]:
@@ -38,16 +37,42 @@ def train(recipe: Recipe, out: PathLike, explicit: Collection[str] = ()) -> tupl
     run.check(recipe)
     accumulation_steps(recipe.train, devices.data_mesh().size)
     folders = read_folders(recipe.data)
+    recipe = with_words(recipe, folders)
     say(f"Loading the model on {devices.describe_devices()}.")
     model = build_model(recipe, start)
-    require_prompts([case for cases in folders for case in cases if case.split != "test"], model)
+    splits = _prepare_splits(recipe, model, folders, start)
 
+    with run.claim(recipe, _hashes(model, splits, start)):
+        rows = [(name, e.case.name, e.case.image) for name, examples in splits.items() for e in examples]
+        write_csv(run.folder / "splits.csv", ("split", "name", "image"), rows)
+        loop = Loop(run, recipe, model, splits, _seen(splits, start))
+        loop.finish()
+        segmenter, sections = loop.best_segmenter(), []
+        if examples := splits["val"]:
+            overlaps = score(segmenter, examples, first_prompts(examples))
+            sections.append(describe_results("Validation, best model", segmenter, examples, overlaps))
+        write_report(run.report, run.folder.name, recipe, sections, run)
+    return segmenter, sections
+
+
+def _prepare_splits(
+    recipe: Recipe, model: Model, folders: list[list[Case]], start: SavedModel | None
+) -> Splits:
+    require_prompts([case for cases in folders for case in cases if case.split != "test"], model)
     splits: Splits = {name: [] for name in SPLITS}
-    for cases in folders:
-        examples = prepare(cases, model.preprocessing)
-        own = split_for_training(examples, recipe.data.validation_fraction, recipe.seed)
+    for folder, cases in zip(recipe.data.folders, folders, strict=True):
+        examples, seen = prepare(cases, model.preprocessing), as_seen(start.seen) if start else None
+        own = split_for_training(examples, recipe.data.validation_fraction, recipe.seed, seen)
         if recipe.data.shots:
             own["train"] = choose_shots(own["train"], recipe.data.shots, recipe.seed)
+        if (
+            own["train"]
+            and not any(example.read()[0]["mask"].any() for example in own["train"])
+            and (len(folders) == 1 or cases[0].label)
+        ):
+            raise UserError(
+                f"Every training mask of {folder.path} is empty. Check the masks, and data.label."
+            )
         for name, part in own.items():
             splits[name] += part
     if not splits["train"]:
@@ -55,29 +80,12 @@ def train(recipe: Recipe, out: PathLike, explicit: Collection[str] = ()) -> tupl
     say("Images: " + ", ".join(f"{len(examples)} {name}" for name, examples in splits.items()) + ".")
     if not splits["val"]:
         say("With no validation images there is no early stopping, and the last model counts as the best.")
+
     cases = [example.case for example in splits["train"] + splits["val"]]
     model.expect(prompt for case in cases if model.reads_prompt(case) for prompt in case.prompts)
     # Whatever frozen part a batch needs is loaded now, so that the run records its hash.
-    first = splits["train"][0]
-    model.batch(stack([first.read()[0]]), first_prompts([first]))
-    if not any(example.read()[0]["mask"].any() for example in splits["train"]):
-        raise UserError("Every training mask is empty. Check the masks, and data.label if you set it.")
-
-    with run.claim(recipe, _hashes(model, splits, start)):
-        rows = [(name, e.case.name, e.case.image) for name, examples in splits.items() for e in examples]
-        write_csv(run.folder / "splits.csv", ("split", "name", "image"), rows)
-        loop = Loop(run, recipe, model, splits, _seen(splits, start))
-        loop.finish()
-
-        segmenter, sections = loop.segmenter, []
-        best = merge(loop.trainer.variables(), read_saved_model(run.best_model).variables)
-        shared = {"params": {key: best["params"][key] for key in model.variables["params"]}}
-        segmenter.variables = devices.replicate(best | shared, segmenter.mesh)
-        if examples := splits["val"]:
-            overlaps = score(segmenter, examples, first_prompts(examples))
-            sections.append(describe_results("Validation, best model", segmenter, examples, overlaps))
-        write_report(run.report, run.folder.name, recipe, sections, run)
-    return segmenter, sections
+    model.batch(stack([splits["train"][0].read()[0]]), first_prompts(splits["train"][:1]))
+    return splits
 
 
 def _seen(splits: Splits, start: SavedModel | None) -> dict[str, list[str]]:

@@ -6,11 +6,22 @@ from medseg_jax.data.case import Case
 from medseg_jax.data.layouts import read_cases
 from medseg_jax.errors import UserError
 from medseg_jax.models.protocol import Model
-from medseg_jax.settings import DataSettings
+from medseg_jax.recipes import override
+from medseg_jax.settings import DataSettings, Recipe
 
 
 def read_folders(settings: DataSettings) -> list[list[Case]]:
     return [read_cases(folder, settings) for folder in settings.folders]
+
+
+def with_words(recipe: Recipe, folders: Sequence[Sequence[Case]]) -> Recipe:
+    """Note the one word of each folder that sets β, σ or ℓ, so that the word alone finds them later."""
+    entries = [folder.model_dump() for folder in recipe.data.folders]
+    for entry, cases in zip(entries, folders, strict=True):
+        words = {prompt for case in cases for prompt in case.prompts}
+        if len(words) == 1 and any(value is not None for value in cases[0].bottleneck):
+            entry["text"] = words.pop()
+    return override(recipe, {"data.folders": entries})
 
 
 def require_prompts(cases: Sequence[Case], model: Model) -> None:

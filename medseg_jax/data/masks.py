@@ -4,15 +4,17 @@ import numpy as np
 from etils import epath
 from jaxtyping import Bool, Int
 from PIL import Image, ImageColor
+from scipy import ndimage
 
 from medseg_jax.data.case import Case
 from medseg_jax.data.images import open_upright
 from medseg_jax.errors import UserError
 
-# Up to this many distinct values, each is a label. With more, they are compression noise or soft edges.
-_MAX_EXACT_VALUES = 8
-# How far noise strays from a label's value, as a share of the brightest value.
+# How far JPEG noise strays from a label's value, as a share of the brightest value.
 _NOISE = 0.06
+_NEARLY_WHITE = 255 * (1 - _NOISE)
+# A mask with no more values than this has soft edges only a pixel or two wide.
+_FEW_VALUES = 8
 
 
 def read_truth(case: Case, size: tuple[int, int]) -> Bool[np.ndarray, "h w"]:
@@ -34,30 +36,44 @@ def read_mask(path: epath.Path, label: str | None = None) -> Bool[np.ndarray, "h
     image = open_upright(path)
     wanted = None if label is None else _parse_label(label)
     pixels = _pixels(image, as_colours=wanted is not None and len(wanted) == 3)
-    values = _exact_values(pixels, image)
-    if wanted is not None:
-        distance = _distance(pixels, wanted)
-        if values is not None:
-            return distance == 0
-        # Pure colours lie far apart, so their soft edges can be cut half-way.
-        return distance < 128 if len(wanted) == 3 and set(wanted) <= {0, 255} else distance <= 255 * _NOISE
-    if values is not None:
-        labels = [value for value in values if value.any()]
-        if len(labels) > 1:
-            raise _several_labels(path, labels)
-        return _distance(pixels, np.zeros(1)) > 0
+    if wanted is None:
+        return _only_label(path, pixels, image.format == "JPEG")
 
-    brightness = pixels.max(-1)
-    foreground = brightness > brightness.max() / 2
-    colour, noise = np.median(pixels[foreground], axis=0), max(_NOISE * brightness.max(), 0.5)
-    # Noise and soft edges never fill a flat patch that is neither background nor the label.
-    stray = _flat(pixels, noise / 4) & (brightness > noise) & (_distance(pixels, colour) > noise)
-    if stray.any():
-        raise _several_labels(path, [colour, pixels[stray][0]])
-    return foreground
+    distance = _distance(pixels, wanted)
+    if not _is_noisy(pixels, image.format == "JPEG") or (
+        image.format != "JPEG" and wanted.max() < _NEARLY_WHITE
+    ):
+        return distance == 0
+    # Pure colours lie far apart, so their soft edges can be cut half-way.
+    return distance < 128 if len(wanted) == 3 and set(wanted) <= {0, 255} else distance <= 255 * _NOISE
+
+
+def _only_label(path: epath.Path, pixels: Int[np.ndarray, "h w c"], lossy: bool) -> Bool[np.ndarray, "h w"]:
+    """All but the background, once noise and soft edges have been told from a second label."""
+    brightness = np.abs(pixels).max(-1)
+    peak, noisy = brightness.max(), _is_noisy(pixels, lossy)
+    labels = [] if noisy else [value for value in _distinct(pixels) if value.any()]
+    if not noisy and len(labels) <= 1:
+        return brightness > 0
+    if not noisy and peak < 128:
+        raise _several_labels(path, labels)
+
+    noise = _NOISE * peak if noisy else 0
+    colour = np.median(pixels[brightness >= peak - noise], axis=0)
+    distance = _distance(pixels, colour)
+    # Noise and soft edges never fill a flat patch.
+    suspect = _flat(pixels, noise / 4)
+    if not noisy and len(labels) < _FEW_VALUES:
+        other_hue = np.abs(pixels - colour * (brightness / peak)[..., None]).max(-1) > _NOISE * peak
+        suspect |= other_hue | ~ndimage.binary_dilation(distance == 0, np.ones((5, 5)))
+    if (stray := suspect & (brightness > noise) & (distance > noise)).any():
+        raise _several_labels(path, labels if 0 < len(labels) < _FEW_VALUES else [colour, pixels[stray][0]])
+    return brightness > peak / 2
 
 
 def _parse_label(label: str) -> Int[np.ndarray, "c"]:
+    # The green of masks is what the web calls lime.
+    label = "lime" if label.lower() == "green" else label
     try:
         return np.array([int(label)] if label.isdecimal() else ImageColor.getrgb(label)[:3])
     except ValueError:
@@ -77,6 +93,8 @@ def _pixels(image: Image.Image, as_colours: bool) -> Int[np.ndarray, "h w c"]:
 
     rgba = np.asarray(image.convert("RGBA"), np.int16)
     colours, alpha = rgba[..., :3], rgba[..., 3:]
+    if not alpha.any() and (colours == colours[0, 0]).all():  # An empty transparent layer.
+        return alpha
     if alpha.min() == 0 < alpha.max():  # Drawn on a transparent layer, in any colour, black included.
         colours = colours * (alpha > 0)
         opaque = colours[alpha[..., 0] > 0]
@@ -90,15 +108,18 @@ def _pixels(image: Image.Image, as_colours: bool) -> Int[np.ndarray, "h w c"]:
     return colours[..., :1] if (colours == colours[..., :1]).all() else colours
 
 
-def _exact_values(pixels: Int[np.ndarray, "h w c"], image: Image.Image) -> Int[np.ndarray, "n c"] | None:
-    """The distinct pixel values, if they are few enough to be labels."""
-    if image.format == "JPEG" and pixels.max() > _MAX_EXACT_VALUES:
-        return None
+def _is_noisy(pixels: Int[np.ndarray, "h w c"], lossy: bool) -> bool:
+    """Whether it is a JPEG or was one once, which scatters the values just below 255."""
+    if lossy:
+        return bool(pixels.max() > _FEW_VALUES)
+    brightness = pixels.max(-1)
+    return brightness.max() <= 255 and len(np.unique(brightness[brightness >= _NEARLY_WHITE])) > 2
+
+
+def _distinct(pixels: Int[np.ndarray, "h w c"]) -> Int[np.ndarray, "n c"]:
     # Every value starts a run somewhere, and masks have few runs.
     flat = pixels.reshape(-1, pixels.shape[-1])
-    values = np.unique(flat[np.r_[True, (flat[1:] != flat[:-1]).any(-1)]], axis=0)
-    is_index_map = pixels.shape[-1] == 1 and values.max() < 128
-    return values if len(values) <= _MAX_EXACT_VALUES or is_index_map else None
+    return np.unique(flat[np.r_[True, (flat[1:] != flat[:-1]).any(-1)]], axis=0)
 
 
 def _distance(pixels: Int[np.ndarray, "h w c"], value: np.ndarray) -> Int[np.ndarray, "h w"]:

@@ -2,26 +2,41 @@
 
 import collections
 import hashlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 from medseg_jax.data.case import SPLITS
 from medseg_jax.data.store import Example
 from medseg_jax.errors import UserError
 
 Splits = dict[str, list[Example]]
+# The digests of the images that a model was trained and validated on, by split.
+Seen = Mapping[str, Set[str]]
 
 
-def split_for_training(examples: Sequence[Example], validation_fraction: float, seed: int) -> Splits:
-    """One folder's own splits. Without a validation split, a seeded share of train becomes one."""
+def as_seen(lists: Mapping[str, Sequence[str]]) -> Seen:
+    return {name: set(digests) for name, digests in lists.items()}
+
+
+def split_for_training(
+    examples: Sequence[Example], validation_fraction: float, seed: int, seen: Seen | None = None
+) -> Splits:
+    """One folder's own splits. Without a validation split, a seeded share of train becomes one.
+
+    For a model that has `seen` some of the images, that share begins with those it was validated on, and
+    has none that it was trained on.
+    """
     splits = {name: [e for e in examples if (e.case.split or "train") == name] for name in SPLITS}
     if splits["val"]:
         return splits
 
-    groups = _groups(splits["train"])
-    ranked = sorted(groups, key=lambda name: _rank(name, seed))
+    groups, met = _groups(splits["train"]), _met(splits["train"], seen or {"train": set(), "val": set()})
+    candidates = [name for name in groups if met[name] != "train"]
+    wanted = validation_fraction * len(splits["train"])
+    # A group far larger than the share, such as the patient "unknown", comes last.
+    candidates.sort(key=lambda name: (met[name] != "val", len(groups[name]) > 2 * wanted, _rank(name, seed)))
     held_out: set[int] = set()
-    for name in ranked[:-1]:
-        if len(held_out) < validation_fraction * len(splits["train"]):
+    for name in candidates[: len(groups) - 1]:
+        if len(held_out) < wanted and (not held_out or len(groups[name]) <= 2 * wanted):
             held_out.update(example.row for example in groups[name])
     return {
         "train": [example for example in splits["train"] if example.row not in held_out],
@@ -43,19 +58,30 @@ def choose_shots(examples: Sequence[Example], count: int, seed: int) -> list[Exa
     return [example for example in examples if example.image_digest in chosen]
 
 
-def split_for_evaluation(examples: Sequence[Example], seen: Mapping[str, Collection[str]]) -> Splits:
-    """One folder's splits as a model met them, given the digests of the images that it has `seen`.
+def split_for_evaluation(examples: Sequence[Example], seen: Seen) -> Splits:
+    """One folder's splits as a model met them.
 
-    In a folder without splits, the images that it never met are the test split.
+    In a folder without splits, the images and patients that it never met are the test split.
     """
-    trained_on, validated_on = set(seen["train"]), set(seen["val"]) - set(seen["train"])
+    met = _met(examples, seen)
+    role = {example.row: met[name] for name, group in _groups(examples).items() for example in group}
     splits: Splits = {name: [] for name in SPLITS}
     for example in examples:
-        split, digest = example.case.split, example.image_digest
-        if split in (None, "train") and digest in validated_on:
-            split = "val"
-        splits[split or ("train" if digest in trained_on else "test")].append(example)
+        drawn = (
+            example.case.split == "train"
+            and role[example.row] == "val"
+            and example.image_digest in seen["val"]
+        )
+        splits["val" if drawn else example.case.split or role[example.row]].append(example)
     return splits
+
+
+def _met(examples: Sequence[Example], seen: Seen) -> dict[str, str]:
+    """For each group, the split in which the model met any of it, or else test."""
+    return {
+        name: next((s for s in ("train", "val") if any(e.image_digest in seen[s] for e in group)), "test")
+        for name, group in _groups(examples).items()
+    }
 
 
 def _rank(name: str, seed: int) -> bytes:

@@ -62,7 +62,7 @@ class PreparedCases(tfds.core.GeneratorBasedBuilder, skip_registration=True):  #
 
     name = "prepared_cases"
     # Raise it whenever the same files would be read or resized differently.
-    VERSION = tfds.core.Version("1.0.0")
+    VERSION = tfds.core.Version("1.1.0")
 
     def __init__(self, cases: Sequence[Case], preprocessing: Preprocessing, data_dir: epath.Path) -> None:
         self._cases, self._preprocessing = cases, preprocessing

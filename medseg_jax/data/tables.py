@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from etils import epath
 
+from medseg_jax.data.case import SPLIT_NAMES
+from medseg_jax.data.images import IMAGE_SUFFIXES
 from medseg_jax.errors import UserError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx")
@@ -80,27 +82,44 @@ def read_table(path: epath.Path) -> list[Row]:
 def _rows(
     path: epath.Path, header: list[str], columns: list[str | None], lines: Iterable[tuple[int, list[str]]]
 ) -> list[Row]:
-    for column in _HEADINGS:
-        if len(rivals := [h for h, c in zip(header, columns, strict=True) if c == column]) > 1:
-            raise UserError(f"{path} has several {column} columns ({', '.join(rivals)}). Rename all but one.")
     width = max(index for index, heading in enumerate(header) if heading.strip()) + 1
-    rows = []
+    body = {}
     for number, cells in lines:
         where, cells = f"{path}, row {number}", [cell.strip() for cell in cells]
-        if not any(cells) or cells == [heading.strip() for heading in header]:
-            continue
         if any(cells[width:]):
             raise UserError(f"{where} has more cells than the header. Quote text that holds the separator.")
-        row = Row(
-            where,
-            {column: cell for column, cell in itertools.zip_longest(columns, cells, fillvalue="") if column},
-        )
-        if not row.cells["image"]:
-            raise UserError(f"{where} names no image. Fill it in or delete the row.")
-        rows.append(row)
-    if not rows:
+        if any(cells) and cells != [heading.strip() for heading in header]:
+            body[where] = cells + [""] * (width - len(cells))
+    if not body:
         raise UserError(f"{path} has no rows below its header.")
+
+    columns = columns[:width]
+    for index in range(width):
+        columns[index] = columns[index] or _recognise(
+            header[index], [cells[index] for cells in body.values()], columns
+        )
+    for column in _HEADINGS:
+        if len(rivals := [h for h, c in zip(header, columns, strict=False) if c == column]) > 1:
+            raise UserError(f"{path} has several {column} columns ({', '.join(rivals)}). Remove all but one.")
+    rows = [
+        Row(where, {c: cell for c, cell in zip(columns, cells, strict=False) if c})
+        for where, cells in body.items()
+    ]
+    if nameless := next((row for row in rows if not row.cells["image"]), None):
+        raise UserError(f"{nameless.where} names no image. Fill it in or delete the row.")
     return rows
+
+
+def _recognise(heading: str, cells: Sequence[str], named: Sequence[str | None]) -> str | None:
+    """A column known by what it holds. Overlooking a split would put test images into training."""
+    if "split" not in named and any(cells) and all(cell.lower() in SPLIT_NAMES for cell in cells if cell):
+        return "split"
+    holds_files = all(cell.lower().endswith(IMAGE_SUFFIXES) for cell in cells)
+    return (
+        "mask"
+        if "mask" not in named and holds_files and re.search(r"label|gt|mask|seg|annot", heading, re.I)
+        else None
+    )
 
 
 def _delimited(path: epath.Path) -> Iterator[Iterator[list[str]]]:

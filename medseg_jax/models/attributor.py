@@ -51,6 +51,16 @@ _REMEMBERED_IMAGES = 64
 UNSET = (None, None, None)
 
 
+def resolve_bottleneck(word: str, chosen: Sequence[float | None], depth: int) -> Bottleneck:
+    """The `chosen` values, and for the rest the supplement's, for a CLIP of `depth` blocks."""
+    usual = PUBLISHED.get(word.strip().lower(), _DEFAULT)
+    usual = usual._replace(layer=min(usual.layer * depth // 12, depth - 2))
+    beta, sigma, layer = (u if c is None else c for c, u in zip(chosen, usual, strict=True))
+    if layer > depth - 2:
+        raise UserError(f"model.layer is {layer:.0f}, but with this CLIP it must be at most {depth - 2}.")
+    return Bottleneck(float(beta), float(sigma), int(layer))
+
+
 @dataclasses.dataclass(frozen=True)
 class LoadedClip:
     """`record` identifies its base model; a random CLIP has none."""
@@ -94,16 +104,7 @@ class Attributor:
         return self.clip.maps.get(inputs, lambda: np.asarray(compute()[0], np.float16)).astype(np.float32)
 
     def bottleneck(self, prompt: str, own: Sequence[float | None] = UNSET) -> Bottleneck:
-        """Each value from the first that sets it: the folder, the recipe, the supplement, the default."""
-        depth = self.clip.module.config.vision.depth
-        usual = PUBLISHED.get(prompt.strip().lower(), _DEFAULT)
-        usual = usual._replace(layer=min(usual.layer * depth // 12, depth - 2))
-        beta, sigma, layer = (
-            u if c is None else c for c, u in zip(self.chosen(prompt, own), usual, strict=True)
-        )
-        if layer > depth - 2:
-            raise UserError(f"model.layer is {layer:.0f}, but with this CLIP it must be at most {depth - 2}.")
-        return Bottleneck(float(beta), float(sigma), int(layer))
+        return resolve_bottleneck(prompt, self.chosen(prompt, own), self.clip.module.config.vision.depth)
 
     def chosen(self, prompt: str, own: Sequence[float | None]) -> list[float | None]:
         """The values that the user set. A word that one of the recipe's folders has brings that folder's."""

@@ -1,6 +1,6 @@
 """The variables that a model starts from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -12,9 +12,16 @@ from medseg_nn.masks import Tree, merge
 
 
 def initial_variables(
-    init: Callable[[jax.Array], Tree], pretrained: Tree, seed: int, saved: SavedModel | None
+    init: Callable[[jax.Array], Tree],
+    pretrained: Tree,
+    seed: int,
+    saved: SavedModel | None,
+    apart: Collection[str] = (),
 ) -> dict[str, Any]:
-    """The `pretrained` parameters, with all else from `saved` or, without one, from `init`."""
+    """The `pretrained` parameters, with all else from `saved` or, without one, from `init`.
+
+    `apart` names saved parameters that belong to another module.
+    """
     given = flatten_dict({"params": pretrained})
     if saved is None:
         # Leaving the pretrained ones out spares drawing them. This generator compiles fastest.
@@ -23,7 +30,7 @@ def initial_variables(
 
     shapes = jax.eval_shape(init, jax.random.key(0))
     variables = merge({"params": pretrained}, saved.variables)
-    variables["params"].pop("clip", None)  # A random CLIP is stored beside the model, but is no part of it.
+    variables["params"] = {name: tree for name, tree in variables["params"].items() if name not in apart}
     expected = {path: leaf.shape for path, leaf in flatten_dict(shapes).items()}
     found = {path: leaf.shape for path, leaf in flatten_dict(variables).items()}
     if differing := sorted(set(expected.items()) ^ set(found.items())):

@@ -140,3 +140,11 @@ def box_in_square(height: int, width: int, side: int) -> Box:
         (left + width) * side / longest,
         (top + height) * side / longest,
     )
+
+
+def unpad_map(
+    square_map: Float[np.ndarray, "s s"], height: int, width: int, size: tuple[int, int]
+) -> Float[np.ndarray, "y x"]:
+    """The part of a map that covers an image of this height and width, resized to `size`."""
+    box = box_in_square(height, width, len(square_map))
+    return np.asarray(Image.fromarray(square_map).resize(size, Image.Resampling.BILINEAR, box))

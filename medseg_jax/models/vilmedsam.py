@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import jax
@@ -11,23 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, UInt8
 
-from conversion import read_authors_checkpoint
 from conversion.pretrained import build_module
 from medseg_jax.array_cache import ArrayCache
 from medseg_jax.data.case import Case
 from medseg_jax.devices import compute_dtype
 from medseg_jax.errors import UserError
-from medseg_jax.models.attributor import PUBLISHED, TINY_CLIP, UNSET, Attributor
+from medseg_jax.models.attributor import PUBLISHED, TINY_CLIP, UNSET, Attributor, resolve_bottleneck
 from medseg_jax.models.augment import random_flips
 from medseg_jax.models.bases import RANDOM_TINY, digest_parameters, fetch_base, load_base
 from medseg_jax.models.cost import count_multiply_adds, count_parameters
 from medseg_jax.models.initial import initial_variables
 from medseg_jax.models.preprocessing import IMAGENET, Letterbox, box_in_square
 from medseg_jax.models.protocol import Arrays, Batch
-from medseg_jax.recipes import load_recipe, override
 from medseg_jax.saved_model import SavedModel
 from medseg_jax.settings import Recipe, ViLMedSAMSettings
-from medseg_nn import dice_bce_loss, merge, partition
+from medseg_nn import dice_bce_loss, partition
 from medseg_nn.masks import Tree
 from vilmedsam_jax import (
     SAM_VIT_B,
@@ -56,12 +53,12 @@ _TINY_SAM = SamConfig(
 )
 _TINY_DECODER = DecoderConfig(attention_width=32, heads=2, mlp_width=64)
 # The paper's models, which can thus be measured offline.
-_SAM_NAMES = {
+SAM_NAMES = {
     SAM_VIT_B: "facebook/sam-vit-base",
     SAM_VIT_L: "facebook/sam-vit-large",
     SAM_VIT_H: "facebook/sam-vit-huge",
 }
-_PUBLISHED_CONFIGS = {name: config for config, name in _SAM_NAMES.items()} | {
+_PUBLISHED_CONFIGS = {name: config for config, name in SAM_NAMES.items()} | {
     "microsoft/BiomedCLIP-PubMedBERT_256-vit_base_patch16_224": ClipConfig()
 }
 _FEATURE_CACHE_VERSION = 1
@@ -188,49 +185,19 @@ class ViLMedSAMModel:
 def build(recipe: Recipe, saved: SavedModel | None) -> ViLMedSAMModel:
     settings = cast(ViLMedSAMSettings, recipe.model)
     base = load_base("sam", settings.sam, saved)
-    module = ViLMedSAM(_config(settings, base and base.module.config), compute_dtype(settings.precision))
+    module = ViLMedSAM(model_config(settings, base and base.module.config), compute_dtype(settings.precision))
     pretrained = {"sam": base.params} if base else {}
     init = functools.partial(module.init, **_example(module.config))
-    variables = initial_variables(init, pretrained, recipe.seed, saved)
+    variables = initial_variables(init, pretrained, recipe.seed, saved, apart=["clip"])
     return ViLMedSAMModel(
         module, settings, variables, Attributor(recipe, saved), base.record if base else None
-    )
-
-
-def from_authors_checkpoint(path: Path, overrides: Mapping[str, Any]) -> tuple[ViLMedSAMModel, Recipe, Tree]:
-    """The model in the authors' files, its recipe, and its trained variables. No CLIP is loaded."""
-    recipe = load_recipe("vilmedsam", overrides)
-    named = _config_of("sam", overrides["model.sam"]) if "model.sam" in overrides else None
-    config, trained = read_authors_checkpoint(
-        path, _config(cast(ViLMedSAMSettings, recipe.model), named).sam if named else None
-    )
-    found = {
-        "rank": config.rank,
-        "image_size": config.image_size,
-        "preprocessing": "authors",
-        "prompter": True,
-        "decoder": True,
-    }
-    if fixed := [key for key in found if f"model.{key}" in overrides]:
-        raise UserError(f"model.{fixed[0]} is fixed by {path}, and cannot be set.")
-    found["sam"] = overrides.get("model.sam") or _SAM_NAMES[config.sam]
-    recipe = override(recipe, {f"model.{key}": value for key, value in found.items()})
-
-    settings = cast(ViLMedSAMSettings, recipe.model)
-    if (base := load_base("sam", settings.sam, None)) is None or config.decoder != DecoderConfig():
-        raise UserError(f"{path} needs a pretrained SAM, and a decoder of the published size.")
-    variables = merge({"params": {"sam": base.params}}, trained)
-    return (
-        ViLMedSAMModel(ViLMedSAM(config), settings, variables, Attributor(recipe), base.record),
-        recipe,
-        trained,
     )
 
 
 def measure(recipe: Recipe) -> dict[str, Any]:
     settings, key = cast(ViLMedSAMSettings, recipe.model), jax.random.key(0)
     # In bfloat16 the convolutions are direct, which is how they are counted everywhere.
-    module = ViLMedSAM(_config(settings, _config_of("sam", settings.sam)), jnp.bfloat16)
+    module = ViLMedSAM(model_config(settings, architecture_of("sam", settings.sam)), jnp.bfloat16)
     example = _example(module.config)
     variables = jax.eval_shape(functools.partial(module.init, **example), key)
     trainable, frozen = partition(variables["params"], module.trainable_mask(variables["params"]))
@@ -241,11 +208,11 @@ def measure(recipe: Recipe) -> dict[str, Any]:
     }
 
     if settings.prompter:
-        clip = Clip(_config_of("clip", settings.clip) or TINY_CLIP)
+        clip = Clip(architecture_of("clip", settings.clip) or TINY_CLIP)
         side, depth = clip.config.vision.image_size, clip.config.vision.depth
         inputs = jnp.zeros((1, side, side, 3)), jnp.zeros((1, 8), int)
         frozen["clip"] = jax.eval_shape(clip.init, key, *inputs)
-        layer = min(2 * depth // 3 if settings.layer is None else settings.layer, depth - 2)
+        layer = resolve_bottleneck("", (None, None, settings.layer), depth).layer
         costs["m2ib"] = count_multiply_adds(
             lambda v: m2ib(clip, v, *inputs, layer=layer, keys=key[None]), frozen["clip"]
         )
@@ -257,13 +224,13 @@ def measure(recipe: Recipe) -> dict[str, Any]:
     }
 
 
-def _config_of(key: str, source: str) -> Any:
+def architecture_of(key: str, source: str) -> Any:
     if source == RANDOM_TINY:
         return None
     return _PUBLISHED_CONFIGS.get(source) or build_module(fetch_base(key, source, weights=False)).config
 
 
-def _config(settings: ViLMedSAMSettings, sam: Any) -> ViLMedSAMConfig:
+def model_config(settings: ViLMedSAMSettings, sam: Any) -> ViLMedSAMConfig:
     if not isinstance(sam, SamConfig | None):
         raise UserError(f"model.sam must be a SAM, and {settings.sam} is not.")
     return ViLMedSAMConfig(

@@ -1,1 +1,1 @@
-"""The one training loop. `step` is pure and stands alone; `train` is the whole job."""
+"""The one training loop. `step` is pure and stands alone; `loop` takes a run to its end."""

@@ -4,16 +4,17 @@ import collections
 import statistics
 from collections.abc import Callable
 
+from flax.traverse_util import flatten_dict, unflatten_dict
 from rich.progress import Progress
 
 from medseg_jax.console import progress_bar, say
 from medseg_jax.data.loader import training_batches
 from medseg_jax.data.splits import Splits
-from medseg_jax.devices import data_mesh
+from medseg_jax.devices import data_mesh, replicate
 from medseg_jax.evaluator import first_prompts, score
 from medseg_jax.metrics import summarise
 from medseg_jax.models.protocol import Model
-from medseg_jax.saved_model import save_model
+from medseg_jax.saved_model import read_saved_model, save_model
 from medseg_jax.segmenter import Segmenter
 from medseg_jax.settings import Recipe
 from medseg_jax.training.checkpoints import Checkpoints, EarlyStopping
@@ -50,6 +51,14 @@ class Loop:
                 say(f"Resuming after step {done}." if done else "Compiling the training step.")
                 self._train(range(done, self.total_steps), checkpoints)
         save_model(self.run.last_model, self.model, self.recipe, self.trainer.trained(), self.seen)
+
+    def best_segmenter(self) -> Segmenter:
+        """The segmenter that validated, already compiled, now with the best model's weights."""
+        current = flatten_dict(self.trainer.variables())
+        best = flatten_dict(read_saved_model(self.run.best_model).variables)
+        variables = unflatten_dict({path: best.get(path, leaf) for path, leaf in current.items()})
+        self.segmenter.variables = replicate(variables, self.segmenter.mesh)
+        return self.segmenter
 
     def _train(self, steps: range, checkpoints: Checkpoints) -> None:
         history, validation = Log(self.run.history, steps.start), Log(self.run.validation, steps.start)

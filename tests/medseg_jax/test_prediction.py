@@ -136,6 +136,25 @@ def test_prompts_stay_text_and_unseen_images_are_the_test_split(medseg, trained_
     assert "&lt;b&gt;x&lt;/b&gt;" in page and "<b>x" not in page and 'src="http' not in page
 
 
+def test_eval_keeps_other_results_and_says_what_flatters_or_spoils_a_score(
+    medseg, trained_run, phantoms, tmp_path
+):
+    model = shutil.copytree(trained_run / "model", tmp_path / "model")
+    assert "trained on 60 of these" in medseg("eval", model, "--data", phantoms, "--split", "train")
+    for text in ("a", "b", "a"):
+        medseg("eval", model, "--data", phantoms, "--set", f"data.text={text}")
+    assert sorted(p.name for p in tmp_path.glob("*/phantoms*")) == [
+        "phantoms-test",
+        "phantoms-test-2",
+        "phantoms-train",
+    ]
+    assert not list(model.rglob("*.html"))
+    assert "not from `medseg eval`" in medseg(
+        "eval", model, "--data", phantoms, "--out", trained_run, fails=True
+    )
+    assert "has the label 2" in medseg("eval", model, "--data", phantoms, "--set", "data.label=2", fails=True)
+
+
 def test_a_model_folder_is_portable_and_versioned(medseg, segmenter, trained_run, phantoms, tmp_path):
     moved, image = (
         shutil.copytree(trained_run / "model", tmp_path / "moved"),

@@ -45,20 +45,32 @@ def test_a_file_extends_a_recipe_and_its_folders_keep_their_settings(tmp_path):
     assert [folder.label for folder in recipe.data.folders] == ["2", None]
 
 
-def test_options_take_several_values():
-    assert spread_values(["train", "r", "--data", "a", "b", "c", "--out", "o"]) == [
-        "train",
-        "r",
-        "--data",
-        "a",
-        "--data",
-        "b",
-        "--data",
-        "c",
-        "--out",
-        "o",
+def test_a_folder_may_be_listed_twice_but_a_key_may_not(tmp_path):
+    file = tmp_path / "mine.yaml"
+    file.write_text(
+        "extends: l3seg\ntrain:\ndata: {folders: [{path: ct, label: 1}, {path: ct, label: 2}, xray]}"
+    )
+    assert [folder.label for folder in with_folders(load_recipe(str(file)), []).data.folders] == [
+        "1",
+        "2",
+        None,
     ]
-    assert spread_values(["train", "--data", "a", "r"]) == ["train", "--data", "a", "r"]
+    file.write_text("extends: l3seg\ntrain: {epochs: 5}\ntrain: {batch_size: 4}")
+    with pytest.raises(UserError, match="the key train twice"):
+        load_recipe(str(file))
+
+
+@pytest.mark.parametrize(
+    ("given", "spread"),
+    [
+        ("train r --data a b c --out o", "train r --data a --data b --data c --out o"),
+        ("train --out o r --data a b", "train --out o r --data a --data b"),
+        ("train --data a r", "train --data a r"),
+        ("predict --probabilities r --text a image", "predict --probabilities r --text a image"),
+    ],
+)
+def test_options_take_several_values(given, spread):
+    assert spread_values(given.split()) == spread.split()
 
 
 def test_the_papers_recipe_has_the_papers_size(medseg):

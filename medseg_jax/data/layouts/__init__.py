@@ -6,12 +6,15 @@ from medseg_jax.data.case import Case
 from medseg_jax.data.layouts.busi import read_busi
 from medseg_jax.data.layouts.chest_ct import read_chest_ct
 from medseg_jax.data.layouts.covid_qu_ex import read_covid_qu_ex
-from medseg_jax.data.layouts.folders import read_paired_folders, read_split_folders
+from medseg_jax.data.layouts.folders import MAP_FOLDER, attribution_of, read_paired_folders
 from medseg_jax.data.layouts.isic import read_isic
 from medseg_jax.data.layouts.medvlsm import read_medvlsm
 from medseg_jax.data.layouts.options import Options
 from medseg_jax.data.layouts.qata import read_qata
+from medseg_jax.data.layouts.split_folders import read_split_folders
 from medseg_jax.data.layouts.table import read_table_of_cases
+from medseg_jax.data.lookup import ImageFinder
+from medseg_jax.data.tables import clean_text
 from medseg_jax.errors import UserError
 from medseg_jax.files import absolute
 from medseg_jax.settings import DataSettings, Folder
@@ -42,8 +45,19 @@ def read_cases(folder: Folder, defaults: DataSettings) -> list[Case]:
             "text, or the folders images/ and masks/, or one of the published layouts in docs/data.md."
         )
     text = defaults.text if folder.text is None else folder.text
-    bottleneck = (folder.beta, folder.sigma, folder.layer)
-    return [
-        dataclasses.replace(case, prompts=case.prompts if text is None else (text,), bottleneck=bottleneck)
+    finder = ImageFinder()
+    cases = [
+        dataclasses.replace(
+            case,
+            prompts=case.prompts if text is None else (clean_text(text),),
+            attribution=attribution_of(case.image, finder),
+            bottleneck=(folder.beta, folder.sigma, folder.layer),
+        )
         for case in cases
     ]
+    with_maps = {case.image.parent for case in cases if case.attribution}
+    if lacking := [case.image for case in cases if not case.attribution and case.image.parent in with_maps]:
+        raise UserError(
+            f"{lacking[0]} has no map of the same name in {lacking[0].parent.parent / MAP_FOLDER}."
+        )
+    return cases

@@ -6,6 +6,7 @@ from etils import epath
 
 from medseg_jax.data.case import Case
 from medseg_jax.data.images import is_image
+from medseg_jax.data.layouts.folders import MAP_FOLDER
 from medseg_jax.data.layouts.options import Options
 from medseg_jax.data.lookup import children
 from medseg_jax.errors import UserError
@@ -15,7 +16,9 @@ _SPLIT_WORDS = {"train": "train", "valid": "val", "test": "test"}
 
 def read_isic(root: epath.Path, options: Options) -> list[Case]:
     # Unpacking an archive often nests its folder in another of the same name.
-    folders = [inner for outer in children(root) for inner in (outer, outer / outer.name)]
+    folders = [
+        inner for outer in children(root) for inner in (outer, outer / outer.name) if outer.name != MAP_FOLDER
+    ]
     images: dict[str, epath.Path] = {}
     masks: dict[str, epath.Path] = {}
     for folder in folders:

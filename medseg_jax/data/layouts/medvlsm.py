@@ -24,7 +24,8 @@ def read_medvlsm(root: epath.Path, options: Options) -> list[Case] | None:
         key = levels.get(options.level, options.level)
         if key not in entry["prompts"]:
             raise UserError(f"{file} has no prompt {key} for {name}. Choose another data.prompts.")
-        wordings = entry["prompts"][key]
+        # BUSI's shortest prompt says whether there is a tumor, which a word must not.
+        wordings = "tumor" if options.level == "word" and name.endswith(DIAGNOSES) else entry["prompts"][key]
         prompts = (wordings,) if isinstance(wordings, str) else tuple(wordings)
         if name in published:
             return Case(

@@ -12,6 +12,8 @@ from medseg_jax.errors import UserError
 
 def read_table_of_cases(root: epath.Path, options: Options) -> list[Case] | None:
     """`root` is the table, or the folder that holds it."""
+    if root.is_file() and not is_table(root):
+        raise UserError(f"{root} is neither a folder nor a table (CSV, TSV or XLSX).")
     rows = read_table(root) if root.is_file() else _only_table(root)
     if rows is None:
         return None
@@ -63,8 +65,9 @@ def _only_table(root: epath.Path) -> list[Row] | None:
 
 
 def _split(row: Row) -> str | None:
-    if "split" not in row.cells:
-        return None
+    if "split" not in row.cells:  # A path such as test/images/a.png says it too.
+        folders = row.cells["image"].lower().replace("\\", "/").split("/")[:-1]
+        return next((SPLIT_NAMES[name] for name in folders[-3:] if name in SPLIT_NAMES), None)
     if (split := SPLIT_NAMES.get(row.cells["split"].lower())) is None:
         raise UserError(f"{row.where}: the split is {row.cells['split']!r}. Write train, val or test.")
     return split

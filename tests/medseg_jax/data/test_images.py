@@ -81,6 +81,19 @@ def test_soft_edges_and_empty_masks_are_ordinary(tmp_path):
     soft = Image.fromarray(paint((LEFT, 255))).resize((384, 256), Image.Resampling.BICUBIC)
     assert read_mask(saved(tmp_path, soft)).mean() == pytest.approx(LEFT.mean(), rel=0.02)
     assert not read_mask(saved(tmp_path, paint((LEFT, 0)), "m.jpg")).any()
+    assert not read_mask(saved(tmp_path, Image.new("RGBA", (9, 9), (255, 255, 255, 0)))).any()
+    halved = Image.fromarray(paint((LEFT, 255))).reduce(2)
+    np.testing.assert_array_equal(read_mask(saved(tmp_path, halved)), np.asarray(halved) > 127)
+    once_a_jpeg = Image.open(saved(tmp_path, paint((LEFT, 255)), "m.jpg"))
+    np.testing.assert_array_equal(read_mask(saved(tmp_path, once_a_jpeg)), LEFT)
+
+
+@pytest.mark.parametrize("values", [[*range(10), 255], range(0, 140, 10)])
+def test_a_map_of_many_labels_is_matched_exactly(tmp_path, values):
+    stripes = np.repeat(np.array(values, np.uint8), 6)[None].repeat(20, 0)
+    with pytest.raises(UserError, match="several labels"):
+        read_mask(saved(tmp_path, stripes))
+    np.testing.assert_array_equal(read_mask(saved(tmp_path, stripes), str(values[2])), stripes == values[2])
 
 
 @pytest.mark.parametrize(
@@ -89,7 +102,7 @@ def test_soft_edges_and_empty_masks_are_ordinary(tmp_path):
         (1, 2, "m.png", "1"),
         (1, 255, "m.png", "1"),
         (128, 255, "m.jpg", "128"),
-        ((0, 0, 255), (0, 255, 0), "m.png", "blue"),
+        ((0, 255, 0), (0, 0, 255), "m.png", "green"),
         ((0, 0, 255), (0, 255, 0), "m.jpg", "#0000ff"),
     ],
 )

@@ -43,6 +43,7 @@ def folder(tmp_path):
     "table",
     [
         CLEAN,
+        CLEAN.replace("split", "partition").replace("mask,", "label,"),
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         "Scans of 2026, by ward\n\n" + CLEAN.replace("\n", "\n,,,\n\n"),
         CLEAN.replace("images/", "Images\\").replace("é", "e\u0301"),
@@ -135,6 +136,7 @@ def test_the_published_data_sets(name, counts):
         ("isic", {None: 98}, "skin melanoma"),
         ("covid-qu-ex", {"train": 90, "val": 15, "test": 45}, "lung"),
         ("chest-ct", {None: 36}, "lung"),
+        ("busi", {"train": 624, "val": 78, "test": 78}, "tumor"),
         ("kvasir-seg", {"train": 800, "val": 100, "test": 100}, "polyp"),
         ("originals/kvasir-seg", {None: 2}, "polyp"),
     ],
@@ -159,6 +161,25 @@ def write_images(root, *names):
     for name in names:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         Image.new("L", (4, 4)).save(root / name)
+
+
+def test_splits_come_from_paths_and_from_folders_with_their_own_tables(tmp_path):
+    write_images(
+        tmp_path, *(f"{split}/{kind}/a.png" for split in ("train", "test") for kind in ("images", "masks"))
+    )
+    for split in ("train", "test"):
+        (tmp_path / split / "prompts.csv").write_text(f"image,text\na,for {split}")
+    assert {(c.split, c.prompts) for c in read(tmp_path)} == {
+        ("train", ("for train",)),
+        ("test", ("for test",)),
+    }
+    write_images(tmp_path, "val/scans/a.png")
+    with pytest.raises(UserError, match="val has neither"):
+        read(tmp_path)
+
+    write_images(tmp_path, "test/attribution_map/a.png")
+    (tmp_path / "all.csv").write_text("image,mask\ntrain/images/a,train/masks/a\ntest/images/a,test/masks/a")
+    assert [(c.split, bool(c.attribution)) for c in read(tmp_path)] == [("train", False), ("test", True)]
 
 
 def test_isic_and_chest_ct_as_their_publishers_ship_them(tmp_path):

@@ -89,8 +89,21 @@ def test_the_validation_share_never_splits_a_patient_or_an_image(rows, seed):
             sides[example.image_digest].add(name)
             sides[example.case.patient or example.image_digest].add(name)
     assert all(len(names) == 1 for names in sides.values())
-    seen = {name: [example.image_digest for example in part] for name, part in splits.items()}
+    seen = {name: {example.image_digest for example in part} for name, part in splits.items()}
     assert split_for_evaluation(examples, seen) == splits
+    # A model that goes on from this one is validated on nothing that this one trained on.
+    assert (
+        not {e.image_digest for e in split_for_training(examples, 0.1, seed + 1, seen)["val"]} & seen["train"]
+    )
+
+
+def test_other_images_of_a_trained_patient_are_never_test_and_a_huge_patient_is_never_val():
+    patients = ["unknown"] * 80 + [f"p{index}" for index in range(20)]
+    examples = [
+        store.Example(Case("", None, (), patient=p), str(i), "", [], i) for i, p in enumerate(patients)
+    ]
+    assert len(split_for_evaluation(examples, {"train": {"0"}, "val": set()})["test"]) == 20
+    assert {len(split_for_training(examples, 0.1, seed)["val"]) for seed in range(8)} == {10}
 
 
 def test_the_validation_share_is_a_seeded_tenth_of_train_and_never_test():

@@ -1,0 +1,73 @@
+"""`medseg attribute --search`."""
+
+import itertools
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from medseg_jax.console import say, track
+from medseg_jax.data.folders import read_folders
+from medseg_jax.data.splits import split_for_training
+from medseg_jax.data.store import prepare
+from medseg_jax.errors import UserError
+from medseg_jax.files import PathLike, absolute, write_csv
+from medseg_jax.models.attributor import Attributor, Bottleneck
+from medseg_jax.models.preprocessing import CLIP_SIDE, Letterbox, unpad_map
+from medseg_jax.recipes import load_recipe, with_folders
+
+_BETAS, _SIGMAS = (0.1, 1.0, 2.0), (0.1, 1.0, 2.0)
+_MAX_SEARCH_IMAGES = 50
+_COLUMNS = ("beta", "sigma", "layer", "soft_dice")
+
+
+def search_bottleneck(
+    folders: Sequence[str], texts: Sequence[str], destination: PathLike, overrides: Mapping[str, Any]
+) -> str:
+    """Score each β, σ and ℓ of a grid by its maps' soft Dice on a validation split. Returns a summary."""
+    if len(folders) > 1 or len(texts) > 1:
+        raise UserError("--search takes one data folder and at most one --text.")
+    table_file = absolute(destination) / "search.csv"
+    if table_file.exists() and not table_file.read_bytes().startswith(",".join(_COLUMNS).encode()):
+        raise UserError(f"{table_file} exists and is not an earlier result. Choose another --out.")
+    recipe = load_recipe("vilmedsam", {**overrides, **({"data.text": texts[0]} if texts else {})})
+    recipe = with_folders(recipe, folders)
+    (cases,) = read_folders(recipe.data)
+    view = Letterbox(CLIP_SIDE, 16, as_authors=False)
+    splits = split_for_training(prepare(cases, view), recipe.data.validation_fraction, recipe.seed)
+    # Sorting by content makes the sample an arbitrary one, and the same each time.
+    ranked = sorted(splits["val"], key=lambda example: example.image_digest)
+    examples = list(itertools.islice((e for e in ranked if e.read()[0]["mask"].any()), _MAX_SEARCH_IMAGES))
+    if not examples:
+        raise UserError(f"{folders[0]} has no validation image with a mask that is not empty.")
+    if not all(example.case.prompts for example in examples):
+        raise UserError(f"{folders[0]} brings no word of its own. Give one with --text.")
+
+    attributor = Attributor(recipe)
+    if attributor.settings.attribution != "m2ib":
+        raise UserError("Only M2IB has β, σ and ℓ to search. Leave model.attribution at m2ib.")
+    # What the user has set stays fixed.
+    fixed, last = attributor.settings, attributor.clip.module.config.vision.depth - 2
+    choices = ((fixed.layer, range(max(last - 2, 0), last + 1)), (fixed.beta, _BETAS), (fixed.sigma, _SIGMAS))
+    axes: list[Any] = [values if value is None else [value] for value, values in choices]
+    scores: dict[Bottleneck, list[float]] = {
+        Bottleneck(b, s, layer): [] for layer, b, s in itertools.product(*axes)
+    }
+    say(f"Trying {len(scores)} settings on {len(examples)} validation images.")
+    for example in track(examples, len(examples), "Searching"):
+        arrays, truth = example.read()
+        rows, columns = view.extent(truth.height, truth.width)
+        mask = arrays["mask"][:rows, :columns]
+        for bottleneck, dice in scores.items():
+            square_map = attributor(arrays["clip_image"], example.case.prompts[0], bottleneck)
+            values = unpad_map(square_map, truth.height, truth.width, (columns, rows))
+            dice.append(2 * float((values * mask).sum()) / float(values.sum() + mask.sum()))
+
+    table = sorted(((*b, statistics.fmean(dice)) for b, dice in scores.items()), key=lambda row: -row[-1])
+    write_csv(table_file, _COLUMNS, table)
+    beta, sigma, layer, best = table[0]
+    return (
+        f"Best soft Dice: {best:.4f}\n"
+        f"--set model.beta={beta} --set model.sigma={sigma} --set model.layer={layer}\n"
+        "These are tuned on this data set, so a score on it with them is not strictly zero-shot.\n"
+        f"All settings: {table_file}"
+    )
