@@ -24,7 +24,7 @@ _LEAF_NAMES = {
 _KERNEL_AXES = {2: (1, 0), 4: (3, 2, 0, 1)}
 TRANSPOSED_CONV_AXES = (2, 3, 0, 1)
 BATCH_COUNTS = r".*\.num_batches_tracked"
-_ROWS_AT_ONCE = 128
+_ROWS_AT_ONCE = 32
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,6 +15,8 @@ import safetensors
 from conversion.errors import ConversionError
 from conversion.torch_pickle import read_torch_pickle
 
+# A megabyte. Linux caches larger writes in huge pages, which a virtual machine can be slow to supply.
+_WRITE_VALUES = 2**18
 # What a failed download leaves behind, by its first bytes in lower case.
 _NOT_WEIGHTS = {
     b"version https://git-lfs": "a Git LFS pointer, not the weights. Run `git lfs pull` in its repository",
@@ -86,7 +88,8 @@ def write_tensors(path: Path, shapes: Mapping[str, Any], tensors: Iterable[tuple
         data_start = file.write(len(header).to_bytes(8, "little") + header)
         for name, tensor in tensors:
             file.seek(data_start + entries[name]["data_offsets"][0])
-            file.write(np.ascontiguousarray(tensor, "<f4").data)
+            values = np.ascontiguousarray(tensor, "<f4").ravel()
+            file.writelines(values[at : at + _WRITE_VALUES].data for at in range(0, values.size, _WRITE_VALUES))
 
 
 def shards_of(index: Path) -> list[Path]:

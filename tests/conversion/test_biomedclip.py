@@ -1,6 +1,5 @@
 import json
 import shutil
-from pathlib import Path
 
 import huggingface_hub
 import jax
@@ -12,10 +11,10 @@ from conversion.families import biomedclip
 from conversion.pretrained import build_module
 from conversion.sources import fetch
 from medseg_nn import BertConfig
-from tests.support import relative_error
+from tests.conversion.support import FIXTURES, assert_parity
 from vilmedsam_jax import ClipConfig, VitConfig
 
-FOLDER = Path(__file__).parent / "fixtures" / "biomedclip"
+FOLDER = FIXTURES / "biomedclip"
 
 
 @pytest.fixture(autouse=True)
@@ -40,8 +39,22 @@ def test_both_towers_match_open_clip():
     (module, variables), case = load_pretrained(FOLDER), read_tensors(FOLDER / "case.safetensors")
     images, ids = case["images"].transpose(0, 2, 3, 1), case["ids"]
     image_embeddings, text_embeddings = jax.jit(module.apply)(variables, images, ids, ids != 0)
-    assert relative_error(image_embeddings, case["image_embeddings"]) < 1e-5
-    assert relative_error(text_embeddings, case["text_embeddings"]) < 1e-5
+    assert_parity(image_embeddings, case["image_embeddings"], 1e-5)
+    assert_parity(text_embeddings, case["text_embeddings"], 1e-5)
+
+
+def test_the_weights_alone_convert_and_verify(medseg, tmp_path):
+    file = shutil.copy(FOLDER / "open_clip_pytorch_model.bin", tmp_path / "biomedclip.pt")
+    table = medseg("convert", file, "--out", tmp_path / "out", "--verify")
+    print(table)
+    assert "vision/block_2" in table and "text/bert/block_1" in table and "text/projection" in table
+    np.testing.assert_equal(load_pretrained(tmp_path / "out"), load_pretrained(FOLDER))
+    assert clip_inputs(fetch(tmp_path / "out")).context_length == 256
+
+
+def test_a_converted_folder_keeps_the_description(medseg, tmp_path):
+    medseg("convert", FOLDER, "--out", tmp_path)
+    assert clip_inputs(fetch(tmp_path)) == clip_inputs(fetch(FOLDER))
 
 
 def test_the_table_writes_back_the_files_tensors():

@@ -1,6 +1,8 @@
 import contextlib
 import os
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from conversion import ConversionError, read_tensors
+from tests.conversion.support import FIXTURES
 
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.uint8, torch.bool]
 both_formats = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
@@ -85,19 +88,15 @@ def test_damaged_bytes_give_our_error_or_tensors_within_the_file(new_file, zippe
         assert all(np.array(tensor).nbytes < 2**28 for tensor in read_tensors(path).values())
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        b"\x80\x04\x8e" + (2**60).to_bytes(8, "little") + b".",
-        b"\x80\x02Nr" + (2**32 - 1).to_bytes(4, "little") + b".",
-        pickle.dumps({"a": 1}),
-    ],
-    ids=["endless string", "endless memo", "plain pickle"],
-)
-def test_absurd_claims_are_refused(new_file, content):
-    (path := new_file()).write_bytes(content)
-    with pytest.raises(ConversionError):
+def test_a_pickle_that_torch_did_not_write_is_refused(new_file):
+    (path := new_file()).write_bytes(pickle.dumps({"a": 1}))
+    with pytest.raises(ConversionError, match=r"not one written by torch\.save"):
         read_tensors(path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="caps memory as Linux does")
+def test_absurd_sizes_are_refused_under_a_memory_cap():
+    subprocess.run([sys.executable, FIXTURES.parent / "fuzz.py", "--cases", "200"], check=True)
 
 
 def test_a_tensor_far_larger_than_its_storage_is_refused(new_file):
