@@ -89,7 +89,9 @@ def write_tensors(path: Path, shapes: Mapping[str, Any], tensors: Iterable[tuple
         for name, tensor in tensors:
             file.seek(data_start + entries[name]["data_offsets"][0])
             values = np.ascontiguousarray(tensor, "<f4").ravel()
-            file.writelines(values[at : at + _WRITE_VALUES].data for at in range(0, values.size, _WRITE_VALUES))
+            file.writelines(
+                values[at : at + _WRITE_VALUES].data for at in range(0, values.size, _WRITE_VALUES)
+            )
 
 
 def shards_of(index: Path) -> list[Path]:

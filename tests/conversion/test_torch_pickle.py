@@ -94,6 +94,7 @@ def test_a_pickle_that_torch_did_not_write_is_refused(new_file):
         read_tensors(path)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="caps memory as Linux does")
 def test_absurd_sizes_are_refused_under_a_memory_cap():
     subprocess.run([sys.executable, FIXTURES.parent / "fuzz.py", "--cases", "200"], check=True)

@@ -1,0 +1,215 @@
+"""`medseg export`, the way back, and the manual's lines for using an export."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from etils import epath
+from PIL import Image
+
+import medseg_jax
+from conversion import read_tensors
+from conversion.twins.exported import load_exported
+from medseg_jax.commands.portable import load_whole_model
+from medseg_jax.models.registry import build_model
+from medseg_jax.recipes import load_recipe
+from medseg_jax.saved_model import read_saved_model, save_model
+from medseg_nn import partition
+from tests import repositories
+from tests.conversion.support import FIXTURES, assert_parity
+from tests.support import randomised
+
+MANUAL = (Path(__file__).parents[2] / "docs/conversion.md").read_text("utf-8")
+PROMPT = "the dark lesion"
+ONLY_JAX = """
+import sys
+sys.modules.update(dict.fromkeys(["conversion", "flax", "l3seg_jax", "medseg_jax", "medseg_nn", "torch"]))
+import numpy as np
+results = []
+for size in (1, 3):
+    inputs = [x[:size] for x in np.load("inputs.npz").values()]
+    exec(sys.argv[1])
+    results.append(logits)
+assert program.platforms == ("cpu", "cuda", "tpu")
+np.savez("logits.npz", *results)
+"""
+
+
+def manual_code(heading):
+    return re.search(r"```python\n(.*?)```", MANUAL.partition(f"# {heading}\n")[2], re.S)[1]
+
+
+def logits_by_the_manual(heading):
+    exec(manual_code(heading), scope := {})
+    return scope["logits"].detach()
+
+
+def saved_with_random_training(folder, name, settings):
+    """Training would leave the adapters too near zero for a fault in them to show."""
+    recipe = load_recipe(name, {f"model.{key}": str(value) for key, value in settings.items()})
+    model = build_model(recipe)
+    trainable, _ = partition(model.variables["params"], model.trainable_mask())
+    trained = randomised({"params": trainable, "batch_stats": model.variables["batch_stats"]})
+    model.expect([PROMPT] if "sam" in settings else [])
+    save_model(epath.Path(folder), model, recipe, trained, {"train": ["an image"], "val": []})
+    return folder
+
+
+@pytest.fixture(scope="module")
+def l3seg(tmp_path_factory):
+    """With LoRA, on Swin V1 and DistilBERT."""
+    root = tmp_path_factory.mktemp("l3seg")
+    swin = repositories.swin(1, image_size=32, window_size=4, embed_dim=8, depths=[1, 1], num_heads=[1, 2])
+    vision = repositories.write_swin_v2(root / "swin", swin, mean=[0.1, 0.2, 0.3], std=[0.5, 0.6, 0.7])
+    text = repositories.write_small_distilbert(root / "bert")
+    settings = {"vision": vision, "text": text, "projection": "lora", "image_size": 32}
+    return saved_with_random_training(root / "model", "l3seg-tiny", settings)
+
+
+@pytest.fixture(scope="module")
+def vilmedsam(tmp_path_factory):
+    settings = {"sam": FIXTURES / "meta_sam.pth", "image_size": 32, "remat": True}
+    return saved_with_random_training(tmp_path_factory.mktemp("vilmedsam"), "vilmedsam-tiny", settings)
+
+
+@pytest.fixture(autouse=True)
+def scan(phantoms, tmp_path, monkeypatch):
+    """Each test runs in a folder of its own, with the manual's `scan.png`."""
+    monkeypatch.chdir(tmp_path)
+    image = Image.open(phantoms / "images/test_000.png").convert("RGB").resize((32, 32))
+    image = Image.fromarray((np.asarray(image) * [1, 0.7, 0.4]).astype(np.uint8))
+    image.save("scan.png")
+    return image
+
+
+def test_a_trained_run_goes_to_pytorch_and_back(medseg, trained_run, scan):
+    medseg("export", trained_run, "--to", "pytorch", "--out", "exported")
+    segmenter, scan = medseg_jax.load(trained_run), scan.resize((64, 64))
+    preprocessing = json.loads(Path("exported/export.json").read_text())["preprocessing"]
+    pixels = np.float32((np.asarray(scan) / 255 - preprocessing["mean"]) / preprocessing["std"])
+    ids = torch.tensor([segmenter.model.prompts.tokenizer(PROMPT)])
+    logits = load_exported("exported")(torch.tensor(pixels).permute(2, 0, 1)[None], ids, ids >= 0)
+
+    medseg("convert", "exported", "--out", "back")
+    back, original = (vars(read_saved_model(each)) | {"folder": None} for each in ("back", trained_run))
+    np.testing.assert_equal(back, original)
+    message = medseg("export", trained_run, "--to", "pytorch", "--merge-lora", "--out", "merged", fails=True)
+    assert "L³ layers" in message and not Path("merged").exists()
+    assert_parity(logits[0].detach(), segmenter.logits(scan, PROMPT))
+
+
+def test_l3seg_with_lora_merged_in_pytorch_and_back(medseg, l3seg, scan):
+    medseg("export", l3seg, "--to", "pytorch", "--merge-lora", "--out", "exported")
+    assert not any("lora" in name for name in read_tensors("exported/model.safetensors"))
+    expected = medseg_jax.load(l3seg).logits(scan, PROMPT)
+    medseg("convert", "exported", "--out", "back")
+    assert_parity(logits_by_the_manual("L³Seg in PyTorch"), expected)
+    assert_parity(medseg_jax.load("back").logits(scan, PROMPT), expected)
+
+
+def test_changes_made_in_pytorch_come_back_exactly(medseg, l3seg):
+    medseg("export", l3seg, "--to", "pytorch", "--out", "exported")
+    tuned = repositories.randomise(load_exported("exported")).state_dict()
+    safetensors.torch.save_file(tuned, "exported/model.safetensors")
+    assert "decoder/up_0" in medseg("convert", "exported", "--out", "back", "--verify")
+    shutil.rmtree("exported")
+    medseg("export", "back", "--to", "pytorch", "--out", "again")
+    torch.testing.assert_close(load_exported("again").state_dict(), tuned, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "options", [[], pytest.param(["--merge-lora"], marks=pytest.mark.slow)], ids=["adapted", "merged"]
+)
+def test_vilmedsam_in_pytorch_and_back(medseg, vilmedsam, scan, options):
+    (scan := scan.crop((0, 0, 32, 21))).save("scan.png")
+    Path("maps").mkdir()
+    (attribution := scan.convert("L")).save("maps/scan.png")
+
+    def logits(folder):
+        segmenter = medseg_jax.load(folder)
+        return next(segmenter.stream([segmenter.request(scan, [""], attribution=attribution)], 1))[1][0]
+
+    medseg("export", vilmedsam, "--to", "pytorch", "--out", "exported", *options)
+    medseg("convert", "exported", "--out", "back")
+    expected = logits(vilmedsam)
+    assert_parity(logits_by_the_manual("Simple-ViLMedSAM in PyTorch"), expected)
+    if options:
+        assert_parity(logits("back"), expected)
+    else:
+        np.testing.assert_equal(read_saved_model("back").variables, read_saved_model(vilmedsam).variables)
+
+
+@pytest.mark.slow
+def test_the_authors_format_needs_their_preprocessing(medseg, vilmedsam, l3seg):
+    for model in (vilmedsam, l3seg):
+        assert "wrong colours" in medseg("export", model, "--to", "authors", "--out", "theirs", fails=True)
+
+    sam = FIXTURES / "meta_sam.pth"
+    saved_with_random_training(
+        "ours", "vilmedsam-tiny", {"sam": sam, "image_size": 32, "preprocessing": "authors"}
+    )
+    medseg("export", "ours", "--to", "authors", "--out", "theirs")
+    assert "logits" in medseg("convert", "theirs", f"--set=model.sam={sam}", "--out", "back", "--verify")
+    ours = read_saved_model("ours").variables
+    del ours["params"]["clip"]
+    np.testing.assert_equal(read_saved_model("back").variables, ours)
+
+
+@pytest.mark.parametrize("model", [pytest.param("trained_run", marks=pytest.mark.slow), "vilmedsam"])
+def test_stablehlo_takes_any_batch_in_a_process_with_only_jax(medseg, request, model):
+    run, rng = request.getfixturevalue(model), np.random.default_rng(0)
+    medseg("export", run, "--to", "stablehlo", "--tokens", 12, "--out", "served")
+    draws = {
+        "images": lambda shape: rng.standard_normal(shape, np.float32),
+        "maps": lambda shape: 255 * rng.random(shape, np.float32),
+        "ids": lambda shape: rng.integers(100, size=shape, dtype=np.int32),
+        "mask": lambda shape: np.arange(shape[1]) < np.array([[12], [3], [7]]),
+    }
+    stated = json.loads(Path("served/export.json").read_text())["inputs"]
+    inputs = [draws[name]((3, *each["shape"][1:])) for name, each in stated.items()]
+    np.savez("inputs.npz", *inputs)
+    subprocess.run([sys.executable, "-c", ONLY_JAX, manual_code("StableHLO")], check=True)
+
+    architecture, variables, _ = load_whole_model(read_saved_model(run), {})
+    expected = jax.jit(architecture.module.apply)(variables, *inputs)
+    one, three = np.load("logits.npz").values()
+    assert_parity(one, expected[:1])
+    assert_parity(three, expected)
+
+
+def test_converted_encoders_stand_in_for_their_sources(medseg, l3seg):
+    for name in ("swin", "bert"):
+        medseg("convert", l3seg.parent / name, "--out", name)
+    converted = {"model.vision": "swin", "model.text": "bert"}
+    original = medseg_jax.load(l3seg).model
+    assert (
+        medseg_jax.load(l3seg, converted).model.bases["vision"]["sha256"]
+        == original.bases["vision"]["sha256"]
+    )
+
+    fresh = build_model(
+        load_recipe("l3seg-tiny", converted | {"model.projection": "lora", "model.image_size": 32})
+    )
+    assert fresh.normalisation == original.normalisation
+    assert fresh.prompts.tokenizer(PROMPT) == original.prompts.tokenizer(PROMPT)
+
+
+def test_another_base_is_refused_by_name(medseg, l3seg):
+    export = ["export", l3seg, "--to", "pytorch", "--out", "exported", "--set"]
+    repositories.write_small_distilbert(Path("other"), seed=1)
+    message = medseg(*export, "model.text=other", fails=True)
+    assert message.startswith("other does not have the weights") and str(l3seg.parent / "bert") in message
+
+    shutil.copy(l3seg.parent / "bert/pytorch_model.bin", "bare.bin")
+    medseg("convert", "bare.bin", "--set", "n_heads=2", "--out", "misread")
+    assert "misread has heads 2" in medseg(*export, "model.text=misread", fails=True)
+    assert "model.rank cannot be set" in medseg(*export, "model.rank=2", fails=True)
+    assert not Path("exported").exists()
