@@ -76,7 +76,8 @@ def l3seg(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def vilmedsam(tmp_path_factory):
-    settings = {"sam": FIXTURES / "meta_sam.pth", "image_size": 32, "remat": True}
+    """Its 20 × 20 tokens are more than one block of queries, as at full size."""
+    settings = {"sam": FIXTURES / "meta_sam.pth", "image_size": 80, "remat": True}
     return saved_with_random_training(tmp_path_factory.mktemp("vilmedsam"), "vilmedsam-tiny", settings)
 
 
@@ -129,7 +130,7 @@ def test_changes_made_in_pytorch_come_back_exactly(medseg, l3seg):
     "options", [[], pytest.param(["--merge-lora"], marks=pytest.mark.slow)], ids=["adapted", "merged"]
 )
 def test_vilmedsam_in_pytorch_and_back(medseg, vilmedsam, scan, options):
-    (scan := scan.crop((0, 0, 32, 21))).save("scan.png")
+    (scan := scan.resize((80, 53))).save("scan.png")
     Path("maps").mkdir()
     (attribution := scan.convert("L")).save("maps/scan.png")
 
