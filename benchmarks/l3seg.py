@@ -17,7 +17,7 @@ import torch
 from benchmarks.timing import compare
 from conversion.twins.l3seg import L3SegTwin, dice_bce_loss
 from l3seg_jax import L3Seg, L3SegConfig
-from medseg_jax import devices, process
+from medseg_jax import allocator, devices
 from medseg_jax.models.l3seg import L3SegModel
 from medseg_jax.models.prompt_encoder import PromptEncoder
 from medseg_jax.models.tokenizers import PromptTokenizer
@@ -92,7 +92,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--compile", action="store_true", help="also time the twin under torch.compile")
     options = parser.parse_args()
-    process.keep_freed_memory()
+    allocator.keep_freed_memory()
 
     count, size, rng = options.batch_size, options.image_size, np.random.default_rng(0)
     # The zoom is computed all the same; it is only never chosen, so that the losses can be compared.

@@ -8,7 +8,7 @@ import os
 import tempfile
 import time
 
-from medseg_jax import process
+from medseg_jax import allocator
 from medseg_jax.data.layouts import read_cases
 from medseg_jax.data.loader import training_batches
 from medseg_jax.data.store import prepare
@@ -29,7 +29,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("data")
     cases = read_cases(Folder(path=parser.parse_args().data), DataSettings())
-    process.keep_freed_memory()
+    allocator.keep_freed_memory()
     with tempfile.TemporaryDirectory() as os.environ["MEDSEG_CACHE"]:
         rate("Preparing", len(cases), lambda: prepare(cases, Stretch(224)))
         examples = rate("Finding it prepared", len(cases), lambda: prepare(cases, Stretch(224)))

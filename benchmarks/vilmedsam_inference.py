@@ -17,7 +17,7 @@ from torch.nn import functional
 from benchmarks.timing import compare
 from conversion.twins.m2ib import M2ibTwin
 from conversion.twins.vilmedsam import ViLMedSAMTwin
-from medseg_jax import process
+from medseg_jax import allocator
 from medseg_nn import BertConfig, resize_bilinear
 from tests.support import randomised, relative_error
 from vilmedsam_jax import SAM_VIT_B, Clip, ClipConfig, ViLMedSAM, ViLMedSAMConfig, VitConfig, m2ib
@@ -36,7 +36,7 @@ CLIP = Clip(
 
 
 def main() -> None:
-    process.keep_freed_memory()
+    allocator.keep_freed_memory()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--parts", action="store_true", help="time M2IB, SAM and the decoder separately")

@@ -6,7 +6,7 @@ import jax
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from medseg_jax import devices
+from medseg_jax import allocator, devices
 from medseg_jax.errors import UserError
 from medseg_jax.models.protocol import Batch, Model
 from medseg_jax.settings import TrainSettings
@@ -55,11 +55,19 @@ class Trainer:
         self.state: TrainState = create(trainable, model.variables["batch_stats"])
         self.frozen, self._key = devices.replicate((frozen, jax.random.key(seed)), mesh)
         self._step = jax.jit(step, donate_argnums=0, out_shardings=replicated)
+        self._compiled: jax.stages.Compiled | None = None
 
     def step(self, batch: Batch) -> dict[str, jax.Array]:
-        """Start a step and return its metrics, without waiting for them."""
+        """Start a step and return its metrics, without waiting for them. All batches have one shape."""
         batch = devices.split_batch(batch, self.mesh)
-        self.state, metrics = self._step(self.state, self.frozen, batch, self._key)
+        arguments = (self.state, self.frozen, batch, self._key)
+        if self._compiled is None:
+            self._compiled = self._step.lower(*arguments).compile()
+            allocator.expect_temporaries(getattr(self._compiled.memory_analysis(), "temp_size_in_bytes", 0))
+        if jax.default_backend() == "cpu":
+            # There, each queued step would hold its own gigabytes of temporaries.
+            jax.block_until_ready(self.state)
+        self.state, metrics = self._compiled(*arguments)
         return metrics
 
     def trained(self) -> Tree:
