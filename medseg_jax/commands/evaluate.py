@@ -110,8 +110,8 @@ def _check(examples: Sequence[Example], segmenter: Segmenter, job: Job) -> None:
         raise UserError("--controls would show nothing, because this model reads no prompt for these images.")
     if cases[0].label and not any(example.read()[0]["mask"].any() for example in examples):
         raise UserError(
-            f"No mask in {job.data} has the label {cases[0].label}. Choose another with --set data.label=..., "
-            "or null for masks with one label."
+            f"No mask in {job.data} has the label {cases[0].label}. Set data.label to another, "
+            "or to null for masks with one label."
         )
 
 
