@@ -26,6 +26,10 @@ _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _ZIP_MAGIC = b"PK\x03\x04"
 # A broadcast tensor may exceed its storage; in real files, only small index buffers do.
 _MAX_BROADCAST_ELEMENTS = 2**24
+# Hashing a tuple visits all that it holds, shared or not, and recurses without a limit. Summed over a file's
+# tuples, a tensor costs about a hundred such visits.
+_MAX_TUPLE_VISITS = 10**7
+_MUTATIONS = {"APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS", "BUILD"}
 _STORAGE_TYPES: dict[str, Any] = {
     "DoubleStorage": np.float64,
     "FloatStorage": np.float32,
@@ -38,6 +42,9 @@ _STORAGE_TYPES: dict[str, Any] = {
     "ByteStorage": np.uint8,
     "BoolStorage": np.bool_,
 }
+
+
+_Key = str | int
 
 
 class _Storage(NamedTuple):
@@ -63,12 +70,15 @@ class _Unpickler(pickle.Unpickler):
         self.storages: dict[str, _Storage] = {}
 
     def find_class(self, module: str, name: str) -> Any:
-        # A pickle can set attributes on what it names, so each stand-in is a new object.
+        # A pickle can set attributes on what it names, so each stand-in is a new object. None may hash
+        # a list's items or make a tuple of them, since `_screen` does not follow what lists hold.
         match module, name:
             case "collections", "OrderedDict":
-                return lambda items=(): collections.OrderedDict(items)
+                return lambda items=(): collections.OrderedDict(
+                    (k, v) for k, v in items if isinstance(k, _Key)
+                )
             case "torch", "Size":
-                return lambda sizes: tuple(sizes)
+                return lambda sizes: list(sizes)
             case "torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2":
                 return lambda storage, offset, shape, strides, *_: _Tensor(storage, offset, shape, strides)
             case "torch._utils", "_rebuild_parameter":
@@ -84,18 +94,44 @@ class _Unpickler(pickle.Unpickler):
         _, kind, key, _, size, *view = pid
         if any(view):
             raise ConversionError("it holds storage views, which PyTorch stopped writing in version 0.4")
+        if (type(kind), type(key), type(size)) != (str, str, int):
+            raise ValueError("a storage has an impossible description")
         return self.storages.setdefault(key, _Storage(key, kind, size))
+
+
+def _screen(stream: Any) -> None:
+    """Pass over the next pickle, building nothing, and refuse what would exhaust the unpickler."""
+    # In place of each object, the visits that hashing it would take.
+    stack: list[int] = []
+    memo: dict[Any, int] = {}
+    marks, visits = [], 0
+    for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
+        name, taken = opcode.name, opcode.stack_before
+        if name.startswith(("EXT", "POP")):
+            raise ValueError(f"it uses the opcode {name}, which no checkpoint needs")
+        if name == "MARK":
+            marks.append(len(stack))
+        elif name.endswith("PUT") or name == "MEMOIZE":
+            # The unpickler allocates whatever a memo index claims, as it does for a length.
+            if (index := len(memo) if argument is None else argument) > count:
+                raise ValueError("a memo index is out of range")
+            memo[index] = stack[-1]
+        else:
+            marked = pickletools.markobject in taken
+            first = marks.pop() - taken.index(pickletools.markobject) if marked else len(stack) - len(taken)
+            if name in _MUTATIONS:
+                del stack[first + 1 :]
+                continue
+            size = memo[argument] if name.endswith("GET") else 1 + sum(stack[first:])
+            stack[first:] = [size] * len(opcode.stack_after)
+            if (visits := visits + size - 1) > _MAX_TUPLE_VISITS:
+                raise ConversionError("its tuples are nested or shared far more than any checkpoint's")
 
 
 def _unpickle(stream: Any) -> tuple[Any, dict[str, _Storage]]:
     """Read the next pickle in `stream`, with the storages that it refers to."""
     start = stream.tell()
-    # The unpickler allocates whatever a length or a memo index claims; this pass only reads.
-    for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
-        if opcode.name.endswith("PUT") and argument is not None and argument > count:
-            raise ValueError("a memo index is out of range")
-        if opcode.name.startswith("EXT"):
-            raise ValueError("it uses the extension registry")
+    _screen(stream)
     length = stream.tell() - start
     stream.seek(start)
     unpickler = _Unpickler(stream.read(length))
@@ -158,7 +194,7 @@ def _tensors_in(node: Any, path: tuple[str, ...], seen: set[int]) -> Iterator[tu
     elif isinstance(node, Mapping | list | tuple) and id(node) not in seen:
         seen.add(id(node))  # Containers can hold themselves.
         for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
-            if isinstance(key, str | int):
+            if isinstance(key, _Key):
                 yield from _tensors_in(child, (*path, str(key)), seen)
 
 

@@ -100,6 +100,31 @@ def test_absurd_sizes_are_refused_under_a_memory_cap():
     subprocess.run([sys.executable, FIXTURES.parent / "fuzz.py", "--cases", "200"], check=True)
 
 
+def test_tuples_that_would_take_forever_to_hash_are_refused(tmp_path):
+    """In a process of its own, since without the guard these hang or overflow the C stack."""
+    memoised = b"q\x00h\x00\x86"  # The tuple on the stack, paired with itself.
+    keys = {
+        "deep": b")" + b"\x85" * 500_000,
+        "shared": b")" + memoised * 60,
+        "copied": b")" + b"2\x86" * 60,
+        "appended": b")" + (memoised + b"(e") * 60,
+    }
+    for name, key in keys.items():
+        (tmp_path / name).write_bytes(b"\x80\x02}" + key + b"Ns.")
+    code = """
+import sys, pytest, conversion
+for file in sys.argv[1:]:
+    pytest.raises(conversion.ConversionError, conversion.read_tensors, file).match("nested or shared")
+"""
+    subprocess.run([sys.executable, "-c", code, *tmp_path.iterdir()], check=True, timeout=60)
+
+
+@both_formats
+def test_long_tuples_and_tuple_keys_may_lie_beside_the_weights(new_file, zipped):
+    content = {"weight": torch.ones(1), "classes": tuple(range(20_000)), (1, 2): torch.Size([3])}
+    assert list(read_tensors(save(content, new_file(), zipped))) == ["weight"]
+
+
 def test_a_tensor_far_larger_than_its_storage_is_refused(new_file):
     with pytest.raises(ConversionError, match="larger than its storage"):
         read_tensors(save({"weight": torch.ones(1).expand(10**6, 10**6)}, new_file(), True))
