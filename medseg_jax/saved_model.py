@@ -18,6 +18,8 @@ from medseg_nn.masks import Tree, merge
 
 FORMAT_VERSION = 1
 _DESCRIPTION, _WEIGHTS = "model.json", "weights.safetensors"
+# Begins the source of a base that lies in the model's own folder, and moves with it.
+INSIDE = "./"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,8 +54,8 @@ def write_saved_model(
     for name, text in files.items():
         write_atomically(folder / name, text)
 
-    # A base in a folder is recorded by its absolute path, so the model loads from any directory.
-    recipe = override(recipe, {f"model.{key}": base["source"] for key, base in description["bases"].items()})
+    # A base in another folder is recorded by its absolute path, so the model loads from any directory.
+    recipe = _naming(recipe, description["bases"])
     content = {
         "format_version": FORMAT_VERSION,
         "recipe": recipe.model_dump(mode="json"),
@@ -75,5 +77,13 @@ def read_saved_model(location: PathLike) -> SavedModel:
         tensors = safetensors.numpy.load((folder / _WEIGHTS).read_bytes())
     except safetensors.SafetensorError as error:
         raise UserError(f"{folder / _WEIGHTS} is truncated or damaged ({error}). Copy it again.") from error
-    recipe = Recipe.model_validate(content["recipe"])
+    bases = content["model"]["bases"]
+    for base in bases.values():
+        if base["source"].startswith(INSIDE):
+            base["source"] = str(folder / base["source"].removeprefix(INSIDE))
+    recipe = _naming(Recipe.model_validate(content["recipe"]), bases)
     return SavedModel(folder, recipe, content["model"], content["seen"], unflatten_dict(tensors, sep="/"))
+
+
+def _naming(recipe: Recipe, bases: Mapping[str, Any]) -> Recipe:
+    return override(recipe, {f"model.{key}": base["source"] for key, base in bases.items()})

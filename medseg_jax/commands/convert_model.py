@@ -16,10 +16,9 @@ from conversion.tensor_files import Tensors
 from medseg_jax.commands.portable import SIDE_WEIGHTS, load_whole_model
 from medseg_jax.commands.verify import print_errors
 from medseg_jax.errors import UserError
-from medseg_jax.files import PathLike, absolute
 from medseg_jax.models.bases import digest_parameters
 from medseg_jax.models.vilmedsam_authors import from_authors_checkpoint
-from medseg_jax.saved_model import read_saved_model, save_model, write_saved_model
+from medseg_jax.saved_model import INSIDE, read_saved_model, save_model, write_saved_model
 from medseg_jax.settings import Recipe
 from medseg_nn.masks import Tree, merge, partition, trainable_mask
 
@@ -28,12 +27,10 @@ def import_authors_checkpoint(path: Path, folder: Path, verify: bool, overrides:
     model, recipe, trained = from_authors_checkpoint(path, overrides)
     save_model(epath.Path(folder), model, recipe, trained, seen={"train": [], "val": []})
     if verify:
-        _verify(folder, {f"decoder.{name}": t for name, t in read_authors_decoder(path).items()}, {})
+        _verify(folder, {f"decoder.{name}": t for name, t in read_authors_decoder(path).items()})
 
 
-def import_export(
-    source: Path, folder: Path, out: PathLike, verify: bool, overrides: Mapping[str, Any]
-) -> None:
+def import_export(source: Path, folder: Path, verify: bool, overrides: Mapping[str, Any]) -> None:
     """The encoders become bases inside the model's folder: merging or PyTorch may have changed them."""
     if overrides:
         raise UserError(
@@ -43,7 +40,7 @@ def import_export(
     stated, variables = exported.description, exported.variables()
     params = variables["params"]
     encoders = [key for key in stated["bases"] if key in params]
-    bases = stated["bases"] | {key: _write_base(exported, key, params[key], folder, out) for key in encoders}
+    bases = stated["bases"] | {key: _write_base(exported, key, params[key], folder) for key in encoders}
 
     stored = merge(
         partition(params, exported.architecture.module.trainable_mask(params))[0],
@@ -57,11 +54,11 @@ def import_export(
         epath.Path(folder), recipe, description, variables | {"params": stored}, files, stated["seen"]
     )
     if verify:
-        _verify(folder, exported.tensors, {f"model.{key}": str(folder / key) for key in encoders})
+        _verify(folder, exported.tensors)
 
 
-def _write_base(exported: Exported, key: str, params: Tree, folder: Path, out: PathLike) -> dict[str, Any]:
-    """Write one encoder to `folder`, and return its record for when that has become `out`."""
+def _write_base(exported: Exported, key: str, params: Tree, folder: Path) -> dict[str, Any]:
+    """Write one encoder into the model's `folder`, and return its record."""
     described = Repository(exported.folder / key)
     if described.config_file() is None:
         raise UserError(f"{described.folder} has no config.json. Copy the whole of the exported folder.")
@@ -69,12 +66,12 @@ def _write_base(exported: Exported, key: str, params: Tree, folder: Path, out: P
     write_descriptions(folder / key, described, described.config())
     origin = {"source": str(exported.folder), "revision": None, "layout": "export"}
     write_parameters(folder / key, frozen, flatten_dict(frozen, sep="/").items(), origin)
-    return {"source": str(absolute(out) / key), "revision": None, "sha256": digest_parameters(frozen)}
+    return {"source": INSIDE + key, "revision": None, "sha256": digest_parameters(frozen)}
 
 
-def _verify(folder: Path, source: Tensors, overrides: Mapping[str, Any]) -> None:
+def _verify(folder: Path, source: Tensors) -> None:
     """What was written to `folder` against the twin, which has the `source`'s tensors where there are any."""
     from conversion.twins.verification import verify_model
 
-    architecture, variables, _ = load_whole_model(read_saved_model(folder), overrides)
+    architecture, variables, _ = load_whole_model(read_saved_model(folder), {})
     print_errors(verify_model(architecture, {**architecture.to_torch(variables), **source}, variables))

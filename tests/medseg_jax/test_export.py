@@ -113,7 +113,7 @@ def test_l3seg_with_lora_merged_in_pytorch_and_back(medseg, l3seg, scan):
     expected = medseg_jax.load(l3seg).logits(scan, PROMPT)
     medseg("convert", "exported", "--out", "back")
     assert_parity(logits_by_the_manual("L³Seg in PyTorch"), expected)
-    assert_parity(medseg_jax.load("back").logits(scan, PROMPT), expected)
+    assert_parity(medseg_jax.load(Path("back").rename("moved")).logits(scan, PROMPT), expected)
 
 
 def test_changes_made_in_pytorch_come_back_exactly(medseg, l3seg):
@@ -122,7 +122,8 @@ def test_changes_made_in_pytorch_come_back_exactly(medseg, l3seg):
     safetensors.torch.save_file(tuned, "exported/model.safetensors")
     assert "decoder/up_0" in medseg("convert", "exported", "--out", "back", "--verify")
     shutil.rmtree("exported")
-    medseg("export", "back", "--to", "pytorch", "--out", "again")
+    Path("back").rename("moved")
+    medseg("export", "moved", "--to", "pytorch", "--out", "again")
     torch.testing.assert_close(load_exported("again").state_dict(), tuned, rtol=0, atol=0)
 
 
