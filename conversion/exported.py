@@ -15,14 +15,18 @@ EXPORT_DESCRIPTION, _WEIGHTS, _VERSION = "export.json", "model.safetensors", 1
 
 @dataclasses.dataclass(frozen=True)
 class Exported:
-    folder: Path
+    weights: Path
     description: dict[str, Any]
     architecture: Architecture
     tensors: Tensors
 
+    @property
+    def folder(self) -> Path:
+        return self.weights.parent
+
     def variables(self) -> dict[str, Any]:
         architecture = self.architecture
-        return architecture.names.to_variables(self.tensors, architecture.shapes, str(self.folder / _WEIGHTS))
+        return architecture.names.to_variables(self.tensors, architecture.shapes, str(self.weights))
 
 
 def write_export_description(
@@ -39,7 +43,10 @@ def write_state_dict(folder: Path, architecture: Architecture, variables: Tree) 
     write_tensors(folder / _WEIGHTS, tensors, tensors.items())
 
 
-def open_exported(folder: Path) -> Exported:
+def open_exported(source: Path) -> Exported:
+    """`source` is the folder, or a state dict in it to take in place of the exported one."""
+    weights = source if source.is_file() else source / _WEIGHTS
+    folder = weights.parent
     file = folder / EXPORT_DESCRIPTION
     description = read_json(file, _VERSION)
     if description.get("target") != "pytorch":
@@ -48,5 +55,5 @@ def open_exported(folder: Path) -> Exported:
         architecture = Architecture.described_by(description["family"], description)
     except (KeyError, ValueError) as error:
         raise ConversionError(f"{file} describes no model that loads. Export it again.") from error
-    tensors = architecture.names.respelt(open_tensors(folder / _WEIGHTS), str(folder / _WEIGHTS))
-    return Exported(folder, description, architecture, tensors)
+    tensors = architecture.names.respelt(open_tensors(weights), str(weights))
+    return Exported(weights, description, architecture, tensors)

@@ -31,8 +31,8 @@ def convert(source: str, out: str, revision: str | None, verify: bool, overrides
     with new_folder(out) as folder:
         if path.is_file() and is_authors_checkpoint(path):
             import_authors_checkpoint(path, folder, verify, overrides)
-        elif ((export := path.parent if path.is_file() else path) / EXPORT_DESCRIPTION).is_file():
-            import_export(export, folder, verify, overrides)
+        elif ((path.parent if path.is_file() else path) / EXPORT_DESCRIPTION).is_file():
+            import_export(path, folder, verify, overrides)
         else:
             _convert_encoder(source, revision, folder, verify, overrides)
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 from etils import epath
 from PIL import Image
@@ -119,8 +118,8 @@ def test_l3seg_with_lora_merged_in_pytorch_and_back(medseg, l3seg, scan):
 def test_changes_made_in_pytorch_come_back_exactly(medseg, l3seg):
     medseg("export", l3seg, "--to", "pytorch", "--out", "exported")
     tuned = repositories.randomise(load_exported("exported")).state_dict()
-    safetensors.torch.save_file(tuned, "exported/model.safetensors")
-    assert "decoder/up_0" in medseg("convert", "exported", "--out", "back", "--verify")
+    torch.save(tuned, "exported/tuned.pt")
+    assert "decoder/up_0" in medseg("convert", "exported/tuned.pt", "--out", "back", "--verify")
     shutil.rmtree("exported")
     Path("back").rename("moved")
     medseg("export", "moved", "--to", "pytorch", "--out", "again")
