@@ -45,7 +45,9 @@ def import_export(source: Path, folder: Path, verify: bool, overrides: Mapping[s
     stored = merge(
         partition(params, exported.architecture.module.trainable_mask(params))[0],
         {key: tree for key, tree in params.items() if key not in encoders},
-        unflatten_dict(read_tensors(side), sep="/") if (side := exported.folder / SIDE_WEIGHTS).exists() else {},
+        unflatten_dict(read_tensors(side), sep="/")
+        if (side := exported.folder / SIDE_WEIGHTS).exists()
+        else {},
     )
     description = {key: stated[key] for key in ("architecture", "preprocessing")} | {"bases": bases}
     files = {file.name: file.read_text("utf-8") for file in exported.folder.glob("tokenizer.json")}
