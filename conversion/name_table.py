@@ -104,6 +104,10 @@ class NameTable:
         self._check(tensors, expected, source)
         for name, parts in expected.items():
             pieces = np.asarray(tensors[name]).reshape(len(parts), *parts[0].shape)
+            if pieces.dtype.kind in "biu":
+                raise ConversionError(
+                    f"{source} holds {name} as {pieces.dtype}. Give weights that are not quantised."
+                )
             yield from ((part.path, part.to_flax(piece)) for part, piece in zip(parts, pieces, strict=True))
 
     def spelling(self, name: str) -> str:

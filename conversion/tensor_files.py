@@ -63,7 +63,7 @@ def open_tensors(path: Path) -> Tensors:
             raise ConversionError(f"{path} is {description}.")
 
     if path.name.endswith(".index.json"):
-        return {name: tensor for shard in shards_of(path) for name, tensor in open_tensors(shard).items()}
+        return _open_shards(path)
     if path.suffix != ".safetensors":
         return read_torch_pickle(path)
     try:
@@ -73,6 +73,15 @@ def open_tensors(path: Path) -> Tensors:
         raise ConversionError(f"{path} is truncated or damaged ({error}). Fetch it again.") from error
     names = opened.keys()
     return {name: _Unread(path, opened, name, tuple(opened.get_slice(name).get_shape())) for name in names}
+
+
+def _open_shards(index: Path) -> Tensors:
+    tensors: dict[str, np.ndarray | _Unread] = {}
+    for shard in map(open_tensors, shards_of(index)):
+        if twice := sorted(tensors.keys() & shard.keys()):
+            raise ConversionError(f"Two of the shards in {index} hold {twice[0]}. Fetch them all again.")
+        tensors.update(shard)
+    return tensors
 
 
 def write_tensors(path: Path, shapes: Mapping[str, Any], tensors: Iterable[tuple[str, np.ndarray]]) -> None:

@@ -116,11 +116,19 @@ def with_settings(**settings):
     return change
 
 
+def as_overlapping_shards(file):
+    shards = {name: shutil.copy(file, file.with_name(name)).name for name in ("1.bin", "2.bin")}
+    file.with_name(f"{file.name}.index.json").write_text(json.dumps({"weight_map": shards}))
+    file.unlink()
+
+
 BIAS = "distilbert.transformer.layer.1.ffn.lin1.bias"
 FAULTS = {
     "1 missing tensor": with_tensors(lambda state, _: {n: t for n, t in state.items() if n != BIAS}),
     "1 unexpected tensor": with_tensors(lambda state, _: state | {"model.extra": torch.ones(1)}),
     "1 misshapen tensor": with_tensors(lambda state, _: state | {BIAS: torch.ones(3)}),
+    "not quantised": with_tensors(lambda state, _: state | {BIAS: state[BIAS].to(torch.int8)}),
+    "Two of the shards": as_overlapping_shards,
     "holds a sam model, but": lambda file: shutil.copy(FIXTURES / "meta_sam.pth", file),
     "truncated": lambda file: file.write_bytes(file.read_bytes()[:9000]),
     "Git LFS pointer": lambda file: file.write_text("version https://git-lfs.github.com/spec/v1\n"),
