@@ -79,7 +79,7 @@ def test_naming_one_lesion_gives_its_mask_and_naming_the_other_gives_the_other(m
             Image.fromarray(masks[word]).save(tmp_path / f"{index}_{word}.png")
             rows.append(f"{index}.png,{index}_{word}.png,{word}")
     (tmp_path / "table.csv").write_text("\n".join(rows))
-    settings = [f"--set=model.clip={clip}", "--set=model.beta=0.5", "--set=train.epochs=16"]
+    settings = [f"--set=model.clip={clip}", "--set=model.beta=0.5", "--set=train.epochs=45"]
     medseg("train", "vilmedsam-tiny", "--data", tmp_path, "--out", tmp_path / "run", *settings)
 
     segmenter, scores = medseg_jax.load(tmp_path / "run"), []
