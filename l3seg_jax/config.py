@@ -36,7 +36,8 @@ class L3SegConfig:
     - `frozen`: a frozen encoder, and ordinary trained layers in the decoder.
     - `dense`: ordinary layers throughout, with the whole image encoder trained.
 
-    Without `fusion` the model has no text encoder and ignores prompts.
+    Without `fusion` the model has no text encoder and ignores prompts. `remat` recomputes each of
+    Swin's blocks in the backward pass, which trades time for memory.
     """
 
     vision: SwinConfig = dataclasses.field(default_factory=SwinConfig)
@@ -44,6 +45,7 @@ class L3SegConfig:
     projection: Projection = "l3"
     rank: int = 8
     fusion: bool = True
+    remat: bool = False
 
     @property
     def adapter(self) -> Adapter | None:

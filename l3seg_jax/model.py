@@ -29,7 +29,7 @@ class L3Seg(nn.Module):
     dtype: DTypeLike = jnp.float32
 
     def setup(self) -> None:
-        self.vision = Swin(self.config.vision, self.config.adapter, self.dtype)
+        self.vision = Swin(self.config.vision, self.config.adapter, self.dtype, self.config.remat)
         self.text = Bert(self.config.text, self.dtype)
         self.decoder = Decoder(self.config.adapter, self.dtype)
 

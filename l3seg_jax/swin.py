@@ -13,6 +13,7 @@ from medseg_nn.conv import PatchEmbedding
 from medseg_nn.dense import AdaptedDense, Adapter
 from medseg_nn.mlp import Mlp
 from medseg_nn.norms import LayerNorm
+from medseg_nn.remat import call_rematerialised
 
 
 class SwinFeatures(NamedTuple):
@@ -64,6 +65,7 @@ class Swin(nn.Module):
     config: SwinConfig
     adapter: Adapter | None = None
     dtype: DTypeLike = jnp.float32
+    remat: bool = False
 
     @nn.compact
     def __call__(self, images: Float[Array, "b h w 3"]) -> SwinFeatures:
@@ -76,6 +78,7 @@ class Swin(nn.Module):
                 x = PatchMerging(config.version, self.adapter, self.dtype, name=f"merge_{stage - 1}")(x)
             for index in range(depth):
                 name = f"stage_{stage}_block_{index}"
-                x = SwinBlock(config, stage, index % 2 == 1, self.adapter, self.dtype, name=name)(x)
+                block = SwinBlock(config, stage, index % 2 == 1, self.adapter, self.dtype, name=name)
+                x = call_rematerialised(block, x) if self.remat else block(x)
             stages.append(x)
         return SwinFeatures(tuple(stages), LayerNorm(config.epsilon, name="final_norm")(x))

@@ -1,15 +1,19 @@
 """The device mesh, and the precision that suits it. One device is a mesh of one."""
 
+import functools
 import os
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from medseg_jax.errors import UserError
 
 T = TypeVar("T")
+AXIS = "data"
 _NVIDIA_DRIVER = "/dev/nvidiactl"
 
 
@@ -18,14 +22,34 @@ def describe_devices() -> str:
 
 
 def data_mesh() -> Mesh:
-    """All devices, along one axis over which batches are split."""
+    """All the job's devices, along one axis over which batches are split."""
+    return _mesh_of(sorted(jax.devices(), key=lambda device: device.process_index))
+
+
+def local_mesh() -> Mesh:
+    """This process's devices."""
+    return _mesh_of(jax.local_devices())
+
+
+def _mesh_of(devices: Sequence[jax.Device]) -> Mesh:
     cpu_by_choice = jax.config.values["jax_platforms"] or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if jax.default_backend() == "cpu" and os.path.exists(_NVIDIA_DRIVER) and not cpu_by_choice:
         raise UserError(
             "This machine has an NVIDIA GPU that JAX cannot use. Run `pip install '.[cuda]'` in the "
             "medseg-jax checkout, or set JAX_PLATFORMS=cpu to run on the CPU."
         )
-    return jax.make_mesh((jax.device_count(),), ("data",), axis_types=(AxisType.Auto,))
+    return Mesh(np.array(devices), (AXIS,), axis_types=(AxisType.Auto,))
+
+
+def jit_on(mesh: Mesh | AbstractMesh, function: Callable[..., Any], **options: Any) -> jax.stages.Wrapped:
+    """`jax.jit`, with the mesh made known to layers that must run on each device's share by itself."""
+
+    @functools.wraps(function)
+    def on_mesh(*arguments: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            return function(*arguments)
+
+    return jax.jit(on_mesh, **options)
 
 
 def replicate(tree: T, mesh: Mesh) -> T:
@@ -33,7 +57,11 @@ def replicate(tree: T, mesh: Mesh) -> T:
 
 
 def split_batch(batch: T, mesh: Mesh) -> T:
-    return jax.device_put(batch, NamedSharding(mesh, PartitionSpec("data")))
+    """This process's rows of a batch, as its part of the whole."""
+    sharding = NamedSharding(mesh, PartitionSpec(AXIS))
+    if mesh.is_multi_process:
+        return jax.tree.map(functools.partial(jax.make_array_from_process_local_data, sharding), batch)
+    return jax.device_put(batch, sharding)
 
 
 def compute_dtype(precision: str) -> jnp.dtype:

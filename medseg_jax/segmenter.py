@@ -16,7 +16,8 @@ from medseg_jax.data.case import Case
 from medseg_jax.data.images import read_image, to_8_bits, to_rgb
 from medseg_jax.errors import UserError
 from medseg_jax.files import PathLike
-from medseg_jax.models.protocol import Arrays, Model, stack
+from medseg_jax.models.precision import compact
+from medseg_jax.models.protocol import Arrays, Batch, Model, stack
 from medseg_jax.models.registry import build_model
 from medseg_jax.recipes import override
 from medseg_jax.saved_model import SavedModel, read_saved_model
@@ -39,13 +40,13 @@ class Request(NamedTuple):
 
 
 class Segmenter:
-    """What `load` returns."""
+    """What `load` returns. It uses this process's devices only, where any `variables` must already be."""
 
     def __init__(self, model: Model, recipe: Recipe, variables: Tree | None = None) -> None:
-        self.model, self.recipe, self.mesh = model, recipe, devices.data_mesh()
-        self.variables = devices.replicate(variables or model.variables, self.mesh)
-        self._encode = jax.jit(model.encode)
-        self._decode = jax.jit(lambda variables, x, batch: model.decode(variables, x, batch, False)[0])
+        self.model, self.recipe, self.mesh = model, recipe, devices.local_mesh()
+        self.variables = variables or devices.replicate(compact(model.variables, model), self.mesh)
+        self._encode = devices.jit_on(self.mesh, model.encode)
+        self._decode = devices.jit_on(self.mesh, self._logits_of)
 
     def predict(self, image: ImageLike, text: Prompts = None) -> Bool[np.ndarray, "*texts h w"]:
         """The mask of what `text` describes, at the image's own size; for a list of texts, one each.
@@ -106,6 +107,9 @@ class Segmenter:
                     request,
                     [restore(x, request.height, request.width) for x in logits[: len(request.prompts)]],
                 )
+
+    def _logits_of(self, variables: Tree, features: Any, batch: Batch) -> jax.Array:
+        return self.model.decode(variables, features, batch, False)[0]
 
     def _launch(self, group: list[Request], batch_size: int) -> list[jax.Array]:
         """The logits for each request's first prompt, then its second, and so on, from one encoding."""

@@ -1,5 +1,6 @@
 """Every key of a recipe, with its type and limits. docs/recipes.md explains them."""
 
+import re
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt
@@ -18,7 +19,7 @@ class Section(BaseModel):
 class L3SegSettings(Section):
     # The keys that name pretrained models, and those that may change without changing trained weights.
     BASES: ClassVar[tuple[str, ...]] = ("vision", "text")
-    ADJUSTABLE: ClassVar[tuple[str, ...]] = ("precision", "zoom_probability")
+    ADJUSTABLE: ClassVar[tuple[str, ...]] = ("precision", "zoom_probability", "remat")
 
     family: Literal["l3seg"]
     vision: str
@@ -28,6 +29,7 @@ class L3SegSettings(Section):
     fusion: bool = True
     image_size: Annotated[int, Field(ge=32, le=2048)] = 224
     zoom_probability: Annotated[float, Field(ge=0, le=1)] = 0.1
+    remat: bool = False
     precision: Precision = "auto"
 
 
@@ -63,6 +65,16 @@ class ViLMedSAMSettings(Section):
 MODEL_SETTINGS: dict[str, type[Section]] = {"l3seg": L3SegSettings, "vilmedsam": ViLMedSAMSettings}
 
 
+def _split_pair(value: object) -> object:
+    return re.split(r"[,;/\s]+", value.strip("[]() ")) if isinstance(value, str) else value
+
+
+# A centre and a width, in the image's own units, as in `40,400`.
+Window = Annotated[
+    tuple[Annotated[float, Field(allow_inf_nan=False)], Positive], BeforeValidator(_split_pair)
+]
+
+
 class Folder(Section):
     """One data set. What it leaves unset comes from the `data` and `model` sections."""
 
@@ -70,6 +82,7 @@ class Folder(Section):
     text: str | None = None
     label: str | None = None
     prompts: PromptLevel | None = None
+    window: Window | None = None
     beta: NonNegative | None = None
     sigma: Positive | None = None
     layer: NonNegativeInt | None = None
@@ -82,6 +95,7 @@ class DataSettings(Section):
     text: str | None = None
     label: str | None = None
     prompts: PromptLevel = "full"
+    window: Window | None = None
     validation_fraction: Fraction = 0.1
     shots: PositiveInt | None = None
 

@@ -18,6 +18,7 @@ class Case:
 
     `prompts` are wordings of one request: training draws among them and evaluation takes the first.
     `attribution` is a ready-made map, and `bottleneck` has M2IB's β, σ and ℓ where its folder sets them.
+    The cases of one volume share their `image`, and differ in their `slice`.
     """
 
     name: str
@@ -29,3 +30,4 @@ class Case:
     label: str | None = None
     attribution: epath.Path | None = None
     bottleneck: tuple[float | None, float | None, int | None] = (None, None, None)
+    slice: int | None = None

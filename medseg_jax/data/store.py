@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import io
 import os
 import zlib
@@ -14,8 +15,9 @@ import numpy as np
 import tensorflow_datasets as tfds
 from etils import epath
 from jaxtyping import Bool
+from PIL import Image
 
-from medseg_jax import cache
+from medseg_jax import cache, cluster
 from medseg_jax.array_cache import fingerprint
 from medseg_jax.console import track
 from medseg_jax.data.case import Case
@@ -45,12 +47,19 @@ class Example:
         arrays = record["arrays"] | {"bottleneck": np.array(self.case.bottleneck, np.float64)}
         return arrays, PackedMask(record["truth"], *map(int, record["shape"]))
 
+    def picture(self) -> Image.Image:
+        """The image at its own size, in 8-bit RGB."""
+        return read_image(self.case.image)
+
 
 @dataclasses.dataclass(frozen=True)
 class PackedMask:
+    """`spacing` is in millimetres between rows, between columns and, in a volume, between slices."""
+
     bits: bytes
     height: int
     width: int
+    spacing: tuple[float, ...] | None = None
 
     def unpack(self) -> Bool[np.ndarray, "h w"]:
         bits = np.frombuffer(zlib.decompress(self.bits), np.uint8)
@@ -103,7 +112,16 @@ def in_threads(function: Callable[[T], U], items: Sequence[T]) -> Iterator[U]:
 
 def prepare(cases: Sequence[Case], preprocessing: Preprocessing) -> list[Example]:
     """The cases as examples, from the cache if the same files were prepared in the same way before."""
-    digests = list(in_threads(_digests, cases))
+    # The leader goes first. The others then find its result, unless each host has a cache of its own.
+    digests = [tuple(pair) for pair in cluster.from_leader(lambda: list(in_threads(_digests, cases)))]
+    open_store = functools.cache(lambda: _open_store(cases, preprocessing, digests))
+    cluster.from_leader(lambda: len(open_store()))
+    return [Example(case, *digests[row], open_store(), row) for row, case in enumerate(cases)]
+
+
+def _open_store(
+    cases: Sequence[Case], preprocessing: Preprocessing, digests: Sequence[tuple[str, str]]
+) -> Sequence[dict[str, Any]]:
     key = fingerprint(preprocessing, digests)
     folder = cache.claim(f"data-{key}")
     # Jobs that start together, as in a sweep, wait for the first one's result.
@@ -114,8 +132,7 @@ def prepare(cases: Sequence[Case], preprocessing: Preprocessing) -> list[Example
             with contextlib.redirect_stdout(io.StringIO()):
                 builder.download_and_prepare()
             cache.trim()
-    store = builder.as_data_source(_SPLIT)
-    return [Example(case, *digests[row], store, row) for row, case in enumerate(cases)]
+    return builder.as_data_source(_SPLIT)
 
 
 def _digests(case: Case) -> tuple[str, str]:

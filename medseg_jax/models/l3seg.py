@@ -53,6 +53,10 @@ class L3SegModel:
     bases: dict[str, dict[str, Any]]
 
     @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(self.module.dtype)
+
+    @property
     def preprocessing(self) -> Stretch:
         return Stretch(self.settings.image_size)
 
@@ -184,7 +188,7 @@ def _config(settings: L3SegSettings, encoders: dict[str, Any]) -> L3SegConfig:
         raise UserError(f"model.vision must be a Swin Transformer, and {settings.vision} is not.")
     if not isinstance(text, BertConfig):
         raise UserError(f"model.text must be a BERT or a DistilBERT, and {settings.text} is not.")
-    return L3SegConfig(vision, text, settings.projection, settings.rank, settings.fusion)
+    return L3SegConfig(vision, text, settings.projection, settings.rank, settings.fusion, settings.remat)
 
 
 def _example(settings: L3SegSettings, tokens: int) -> tuple[Array, Array]:

@@ -41,6 +41,10 @@ class Model(Protocol):
     def preprocessing(self) -> Preprocessing: ...
 
     @property
+    def dtype(self) -> np.dtype:
+        """What it computes in."""
+
+    @property
     def variables(self) -> Tree:
         """The `params` and `batch_stats` that `encode` and `decode` start from."""
 

@@ -75,6 +75,10 @@ class ViLMedSAMModel:
     sam: dict[str, Any] | None
 
     @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(self.module.dtype)
+
+    @property
     def preprocessing(self) -> Letterbox:
         config = self.module.config
         return Letterbox(config.image_size, config.sam.patch, self.settings.preprocessing == "authors")

@@ -1,0 +1,5 @@
+"""`study`."""
+
+
+def study() -> None:
+    raise NotImplementedError

@@ -1,0 +1,75 @@
+"""`demo`, `info` and `train`."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import typer
+
+from medseg_jax.cli.options import Overrides, parse
+from medseg_jax.cli.scoring import print_scores
+from medseg_jax.errors import UserError
+
+
+def demo(
+    out: Annotated[str, typer.Option(metavar="RUN", help="Where the run goes.")] = "runs/demo",
+    overrides: Overrides = None,
+) -> None:
+    """Train a tiny model on drawn scans and write a report. Needs no data and no download."""
+    from medseg_jax.commands.demo import demo
+
+    section, run = demo(out, parse(overrides))
+    print_scores(section)
+    print(f"Report: {run.report}")
+
+
+def info(
+    recipe: Annotated[
+        str | None, typer.Argument(metavar="[RECIPE]", help="A built-in name or a YAML file.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    overrides: Overrides = None,
+) -> None:
+    """List the recipes and devices, or show a recipe's sizes, cost and settings."""
+    from medseg_jax.commands.info import describe_installation, describe_recipe
+
+    if overrides and recipe is None:
+        raise UserError("--set changes a recipe. Name one, as in `medseg info l3seg --set model.rank=4`.")
+    facts = describe_installation() if recipe is None else describe_recipe(recipe, parse(overrides))
+    print(json.dumps(facts, indent=2) if as_json else "\n".join(_outline(facts)))
+
+
+def train(
+    recipe: Annotated[
+        str, typer.Argument(metavar="RECIPE", help="A name from `medseg info`, or a YAML file.")
+    ],
+    out: Annotated[str, typer.Option(metavar="RUN", help="Where the run goes.")],
+    data: Annotated[list[str] | None, typer.Option(metavar="DIR...", help="Data folders or tables.")] = None,
+    init: Annotated[str | None, typer.Option(metavar="RUN", help="Start from this run's model.")] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Train a model. The same command again resumes it."""
+    from medseg_jax.recipes import load_recipe, with_folders
+
+    changes = parse(overrides) | ({"init": init} if init else {})
+    settings = with_folders(load_recipe(recipe, changes), data or [])
+
+    from medseg_jax import cluster
+    from medseg_jax.commands.train import train
+
+    cluster.join(saves_on_sigterm=True)
+    _, sections = train(settings, out, changes)
+    if cluster.is_leader():
+        for section in sections:
+            print_scores(section)
+        print(f"Model: {out.rstrip('/')}/model\nReport: {out.rstrip('/')}/report.html")
+
+
+def _outline(facts: Mapping[str, Any], indent: str = "") -> list[str]:
+    lines, width = [], max(map(len, facts))
+    for key, value in facts.items():
+        if isinstance(value, Mapping):
+            lines += [f"{indent}{key}", *_outline(value, indent + "  ")]
+        else:
+            lines.append(f"{indent}{key:<{width}}  {f'{value:,}' if type(value) is int else value}")
+    return lines

@@ -1,0 +1,46 @@
+"""`convert` and `export`."""
+
+from typing import Annotated, Literal
+
+import typer
+
+from medseg_jax.cli.options import Overrides, RunArgument, parse
+
+
+def convert(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A hub name, a folder or one file.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="A new folder for the model.")],
+    revision: Annotated[
+        str | None, typer.Option(metavar="REV", help="A branch, tag or commit on the hub.")
+    ] = None,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Compare the result with PyTorch, layer by layer.")
+    ] = False,
+    overrides: Overrides = None,
+) -> None:
+    """Turn PyTorch weights into Flax: a Swin, BERT, CLIP or SAM, or a whole segmentation model."""
+    from medseg_jax.commands.convert import convert
+
+    convert(source, out, revision, verify, parse(overrides))
+    print(f"Model: {out}")
+
+
+def export(
+    run: RunArgument,
+    to: Annotated[
+        Literal["pytorch", "stablehlo", "authors"],
+        typer.Option(help="`authors` is the format of Simple-ViLMedSAM's released code."),
+    ],
+    out: Annotated[str, typer.Option(metavar="PATH", help="A new folder for the export.")],
+    merge_lora: Annotated[bool, typer.Option("--merge-lora", help="Fold LoRA into the weights.")] = False,
+    tokens: Annotated[
+        int,
+        typer.Option(metavar="N", min=1, help="The length that a StableHLO model's prompts are padded to."),
+    ] = 64,
+    overrides: Overrides = None,
+) -> None:
+    """Write a trained model, with its frozen weights, for PyTorch or as StableHLO."""
+    from medseg_jax.commands.export import export
+
+    export(run, to, out, merge_lora, tokens, parse(overrides))
+    print(f"Export: {out}")

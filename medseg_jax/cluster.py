@@ -1,0 +1,126 @@
+"""The processes of one job, and the messages between them. Alone, a process is a job of one.
+
+Every process must call `gather` and `from_leader` equally often and in the same order.
+"""
+
+import contextlib
+import importlib.util
+import itertools
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax._src import distributed
+
+from medseg_jax.console import console
+from medseg_jax.errors import UserError
+
+T = TypeVar("T")
+_BY_HAND = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
+_LAUNCHERS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
+_LOOPBACK = ("localhost:", "127.", "[::1]:")
+_POLL_MILLISECONDS, _PARTING_SECONDS = 1000, 5
+_rounds = itertools.count()
+
+
+def join(*, saves_on_sigterm: bool = False) -> None:
+    """Connect to the job's other processes, if it was launched as several. Call before JAX computes."""
+    if not jax.distributed.is_initialized():
+        # That service catches SIGTERM, which only a training loop ever asks it about.
+        jax.config.update("jax_enable_preemption_service", saves_on_sigterm)
+        if _BY_HAND[1] in os.environ or _BY_HAND[2] in os.environ:
+            _join_by_hand()
+        elif any(os.environ.get(name, "1") != "1" for name in _LAUNCHERS):
+            jax.distributed.initialize()
+        elif importlib.util.find_spec("libtpu") and jax.config.values["jax_platforms"] != "cpu":
+            with contextlib.suppress(ValueError):  # There is no slice to be found.
+                jax.distributed.initialize()
+    if jax.distributed.is_initialized() and not is_leader():
+        console.quiet = True
+
+
+def _join_by_hand() -> None:
+    address, count, index = (os.environ.get(name, "") for name in _BY_HAND)
+    if ":" not in address or not (count.isdecimal() and index.isdecimal() and int(index) < int(count)):
+        raise UserError(
+            "For several processes, set JAX_COORDINATOR_ADDRESS to the first one's HOST:PORT, "
+            "JAX_NUM_PROCESSES to their number, and JAX_PROCESS_ID to each one's index, from 0."
+        )
+    jax.distributed.initialize(
+        address,
+        int(count),
+        int(index),
+        cluster_detection_method="deactivate",
+        # JAX would listen on every interface, even for a job that stays on this machine.
+        coordinator_bind_address=address if address.startswith(_LOOPBACK) else None,
+    )
+
+
+def is_shared() -> bool:
+    return jax.distributed.is_initialized() and jax.process_count() > 1
+
+
+def is_leader() -> bool:
+    """Whether this is the one process that writes logs, models and reports."""
+    return not is_shared() or jax.process_index() == 0
+
+
+def own_share(items: Sequence[T]) -> Sequence[T]:
+    """This process's stretch of `items`. The shares, joined in order, are the whole."""
+    index, count = (jax.process_index(), jax.process_count()) if is_shared() else (0, 1)
+    return items[len(items) * index // count : len(items) * (index + 1) // count]
+
+
+def gather(value: Any) -> list[Any]:
+    """Every process's `value`, in order. It travels as JSON, and the wait has no time limit."""
+    if not is_shared():
+        return [value]
+    number, index = next(_rounds), jax.process_index()
+    _store().key_value_set(f"medseg/{number}/{index}/value", json.dumps(value))
+    values = [json.loads(_wait_for(f"medseg/{number}/{i}/value")) for i in range(jax.process_count())]
+    if number:  # All have begun this round, so all have read the one before.
+        _store().key_value_delete(f"medseg/{number - 1}/{index}/value")
+    return values
+
+
+def from_leader(work: Callable[[], Any]) -> Any:
+    """Only the leader does `work`. The rest wait, and all get its result, as by `gather`."""
+    return gather(work() if is_leader() else None)[0]
+
+
+def leave(status: int) -> None:
+    """End a process that failed, without the orderly shutdown in which it would wait for all the others."""
+    if not is_shared():
+        return
+    sys.stdout.flush()
+    with contextlib.suppress(jax.errors.JaxRuntimeError):
+        _store().key_value_set(f"medseg/left/{jax.process_index()}", "")
+        # The store ends with the leader, and takes down any process that has not yet said why it stops.
+        deadline = time.monotonic() + _PARTING_SECONDS
+        while is_leader() and len(_departed()) < jax.process_count() and time.monotonic() < deadline:
+            time.sleep(0.1)
+    os._exit(status)
+
+
+def _wait_for(key: str) -> str:
+    while True:
+        try:
+            return _store().blocking_key_value_get(key, _POLL_MILLISECONDS)
+        except jax.errors.JaxRuntimeError as error:
+            if "DEADLINE_EXCEEDED" not in str(error):
+                raise
+        if departed := _departed():
+            raise UserError(f"Process {departed[0]} of this job has stopped. Its own output says why.")
+
+
+def _departed() -> list[str]:
+    return [key.rpartition("/")[2] for key, _ in _store().key_value_dir_get("medseg/left/")]
+
+
+def _store() -> Any:
+    # JAX's public collectives time out, or keep a device busy, while one process works for an hour.
+    return distributed.global_state.client
