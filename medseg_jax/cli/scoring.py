@@ -25,14 +25,17 @@ def evaluate(
     overrides: Overrides = None,
 ) -> None:
     """Score a model against masks, each image at its own size."""
+    from medseg_jax import cluster
     from medseg_jax.commands.evaluate import Job, evaluate
 
     if len(data) > 1:
         raise UserError("`medseg eval` scores one --data at a time.")
     splits = list(dict.fromkeys(name.strip().lower() for name in split.split(","))) if split else []
+    cluster.join()
     section, folder = evaluate(run, Job(data[0], splits, controls, out, parse(overrides)))
-    print_scores(section)
-    print(f"Results: {folder}")
+    if cluster.is_leader():
+        print_scores(section)
+        print(f"Results: {folder}")
 
 
 def print_scores(section: "Section") -> None:

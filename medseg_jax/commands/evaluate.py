@@ -9,6 +9,7 @@ from typing import Any
 
 from etils import epath
 
+from medseg_jax import cluster
 from medseg_jax.data.case import SPLITS
 from medseg_jax.data.folders import read_folders, require_prompts
 from medseg_jax.data.splits import as_seen, split_for_evaluation
@@ -68,7 +69,10 @@ def evaluate_segmenter(segmenter: Segmenter, saved: SavedModel, job: Job) -> tup
     others = control_prompts(prompts, recipe.seed) if job.controls else {}
     controls = {name: summarise(score(segmenter, examples, texts)) for name, texts in others.items()}
     title = f"{absolute(job.data).name}, {' and '.join(names)}"
-    section = describe_results(title, segmenter, examples, overlaps, controls)
+    if cluster.is_leader():
+        section = describe_results(title, segmenter, examples, overlaps, controls)
+    else:
+        section = Section(title, summarise(overlaps), controls, [], "", {})
     trained_on = sum(example.image_digest in seen["train"] for example in examples)
     section.remarks.extend(_remarks(recipe, job, trained_on, prompts))
 
@@ -78,18 +82,22 @@ def evaluate_segmenter(segmenter: Segmenter, saved: SavedModel, job: Job) -> tup
         "splits": names,
         "set": dict(job.overrides),
     }
-    folder = absolute(job.out) if job.out else _default_folder(saved, identity)
-    metrics_file, per_image_file, report_file = (folder / name for name in _FILES)
-    extras = {"trained_on": trained_on, "remarks": section.remarks, "job": identity}
-    write_json(metrics_file, section.metrics | ({"controls": controls} if controls else {}) | extras)
-    split_of = [name for name in names for _ in splits[name]]
-    rows = [
-        (example.case.name, name, prompt, o.dice, o.iou, o.both, o.predicted, o.true)
-        for example, name, prompt, o in zip(examples, split_of, prompts, overlaps, strict=True)
-    ]
-    write_csv(per_image_file, _PER_IMAGE, rows)
-    write_report(report_file, f"{saved.folder.parent.name}/{saved.folder.name}", recipe, [section])
-    return section, folder
+
+    def write() -> str:
+        folder = absolute(job.out) if job.out else _default_folder(saved, identity)
+        metrics_file, per_image_file, report_file = (folder / name for name in _FILES)
+        extras = {"trained_on": trained_on, "remarks": section.remarks, "job": identity}
+        write_json(metrics_file, section.metrics | ({"controls": controls} if controls else {}) | extras)
+        split_of = [name for name in names for _ in splits[name]]
+        rows = [
+            (example.case.name, name, prompt, o.dice, o.iou, o.both, o.predicted, o.true)
+            for example, name, prompt, o in zip(examples, split_of, prompts, overlaps, strict=True)
+        ]
+        write_csv(per_image_file, _PER_IMAGE, rows)
+        write_report(report_file, f"{saved.folder.parent.name}/{saved.folder.name}", recipe, [section])
+        return str(folder)
+
+    return section, epath.Path(cluster.from_leader(write))
 
 
 def _recipe_for(trained: Recipe, job: Job) -> Recipe:
