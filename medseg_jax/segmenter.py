@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 
 from medseg_jax import devices
 from medseg_jax.data.case import Case
-from medseg_jax.data.images import read_image, to_8_bits, to_rgb
+from medseg_jax.data.images import array_to_rgb, read_image, to_rgb
 from medseg_jax.errors import UserError
 from medseg_jax.files import PathLike
 from medseg_jax.models.precision import compact
@@ -152,8 +152,4 @@ def _as_rgb(image: ImageLike) -> Image.Image:
         return to_rgb(ImageOps.exif_transpose(image))
     if isinstance(image, str | os.PathLike):
         return read_image(epath.Path(image))
-    pixels = np.asarray(image)
-    if not pixels.size or (pixels.ndim != 2 and pixels.shape[2:] not in ((1,), (3,), (4,))):
-        raise UserError(f"An image array must be height × width or height × width × 3, not {pixels.shape}.")
-    pixels = to_8_bits(pixels[..., :3] if pixels.ndim == 3 else pixels)
-    return to_rgb(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))
+    return array_to_rgb(np.asarray(image))

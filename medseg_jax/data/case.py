@@ -1,8 +1,12 @@
 """What every layout is read into."""
 
 import dataclasses
+from typing import TYPE_CHECKING
 
 from etils import epath
+
+if TYPE_CHECKING:
+    from medseg_jax.data.layouts.prepared import Record
 
 SPLITS = ("train", "val", "test")
 SPLIT_NAMES = {
@@ -12,13 +16,14 @@ SPLIT_NAMES = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Case:
     """An image with its truth, which is the union of `masks`.
 
     `prompts` are wordings of one request: training draws among them and evaluation takes the first.
     `attribution` is a ready-made map, and `bottleneck` has M2IB's β, σ and ℓ where its folder sets them.
-    The cases of one volume share their `image`, and differ in their `slice`.
+    The cases of one volume share their `image`, and differ in their `slice`. A case of a TFDS data
+    set is read from its `record`, and its paths only name it.
     """
 
     name: str
@@ -31,3 +36,5 @@ class Case:
     attribution: epath.Path | None = None
     bottleneck: tuple[float | None, float | None, int | None] = (None, None, None)
     slice: int | None = None
+    window: tuple[float, float] | None = None
+    record: "Record | None" = None

@@ -1,69 +1,153 @@
 """Image files as upright 8-bit RGB."""
 
 import io
+import re
 import warnings
+from typing import NamedTuple
 
 import numpy as np
 from etils import epath
-from jaxtyping import Shaped, UInt8
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
+from medseg_jax.data.intensity import Window, to_8_bits
 from medseg_jax.errors import UserError
 
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp")
+_VOLUME_SUFFIXES = (".nii.gz", ".nii")
+_DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", *_DICOM_SUFFIXES, *_VOLUME_SUFFIXES)
+KINDS = "PNG, JPEG, TIFF, BMP, DICOM or NIfTI"
 MAX_PIXELS = 100_000_000
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP")
-_BIT_DEPTHS = (8, 10, 12, 14, 16)
+_DEEP_MODES = ("RGB;16", "RGBA;16")
+_MAX_FILE_BYTES = 2 * 10**9
+# Millimetres between rows, between columns and, in a volume, between slices.
+Spacing = tuple[float, ...]
+
+
+class Picture(NamedTuple):
+    """`deep` says that the file has more than 8 bits, so that a window changes `image`."""
+
+    image: Image.Image
+    spacing: Spacing | None = None
+    deep: bool = False
+
+
+def stem_of(path: epath.Path) -> str:
+    """The name without an image's extension. A DICOM file named `1.2.840.5` keeps all of it."""
+    name = path.name
+    return next((name[: -len(end)] for end in IMAGE_SUFFIXES if name.lower().endswith(end)), name)
 
 
 def is_image(path: epath.Path) -> bool:
     """Hidden files, such as the `._scan.png` that macOS leaves on shared disks, are not."""
-    return path.suffix.lower() in IMAGE_SUFFIXES and not path.name.startswith(".")
+    return not path.name.startswith(".") and (path.name.lower().endswith(IMAGE_SUFFIXES) or is_dicom(path))
 
 
-def open_upright(path: epath.Path) -> Image.Image:
-    """The decoded file in its own mode, turned as its EXIF says."""
+def is_volume(path: epath.Path) -> bool:
+    return path.name.lower().endswith(_VOLUME_SUFFIXES)
+
+
+def is_dicom(path: epath.Path) -> bool:
+    """Scanners name files with no extension, or with dotted numbers, so those are looked into."""
+    name = path.name.lower()
+    if name.endswith(_DICOM_SUFFIXES):
+        return True
+    if re.search(r"\.[a-z][a-z0-9]*$", name) or name == "dicomdir" or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(132)[128:] == b"DICM"
+
+
+def read_image(path: epath.Path, window: Window | None = None) -> Image.Image:
+    return read_picture(path, window).image
+
+
+def read_picture(path: epath.Path, window: Window | None = None) -> Picture:
+    """Any image but a volume."""
+    if is_dicom(path):
+        from medseg_jax.data.dicom import read_dicom
+
+        return read_dicom(path, window)
+    return decode_picture(read_content(path), path, window)
+
+
+def read_content(path: epath.Path) -> bytes:
     if not path.is_file():
         raise UserError(f"{path} is not a file.")
-    too_large = f"{path} has more than {MAX_PIXELS // 10**6} megapixels. Scale it down or cut it into tiles."
+    if path.stat().length > _MAX_FILE_BYTES:
+        raise UserError(f"{path} is larger than {_MAX_FILE_BYTES // 10**9} GB. Cut it into parts.")
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise UserError(f"{path} cannot be read ({error.strerror}).") from error
+
+
+def decode_picture(content: bytes, path: epath.Path, window: Window | None) -> Picture:
+    image = open_upright(content, path)
+    if (colours := _deep_colours(content, path, image)) is not None:
+        return Picture(array_to_rgb(colours, window), deep=True)
+    return Picture(to_rgb(image, window), deep=image.mode.startswith(("I", "F")))
+
+
+def limit_pixels(path: epath.Path, count: float) -> None:
+    if count > MAX_PIXELS:
+        raise UserError(
+            f"{path} has more than {MAX_PIXELS // 10**6} megapixels. Scale it down or cut it into tiles."
+        )
+
+
+def open_upright(content: bytes, path: epath.Path, low_bytes: bool = False) -> Image.Image:
+    """The `content` of the file at `path`, decoded in its own mode and turned as its EXIF says."""
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(io.BytesIO(path.read_bytes()), formats=_FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise UserError(too_large)
+            image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        limit_pixels(path, image.width * image.height)
         # A JPEG's further frames are previews.
         if image.format in ("PNG", "TIFF") and getattr(image, "is_animated", False):
             raise UserError(f"{path} holds several frames. Save each as a file of its own.")
+        image.info["16-bit colour"] = any(_raw_mode(tile).startswith(_DEEP_MODES) for tile in image.tile)
+        if low_bytes:
+            image.tile = [_swap_bytes(tile) for tile in image.tile]
         ImageOps.exif_transpose(image, in_place=True)
         return image
     except UserError:
         raise
     except Image.DecompressionBombError:
-        raise UserError(too_large) from None
+        limit_pixels(path, np.inf)
+        raise
     except Image.UnidentifiedImageError:
-        raise UserError(f"{path} is not a PNG, JPEG, TIFF or BMP image.") from None
+        raise UserError(f"{path} is not a {KINDS} image.") from None
     except (OSError, SyntaxError, ValueError) as error:
         raise UserError(f"{path} cannot be read ({error}). Replace or remove it.") from error
 
 
-def read_image(path: epath.Path) -> Image.Image:
-    return to_rgb(open_upright(path))
-
-
-def to_rgb(image: Image.Image) -> Image.Image:
+def to_rgb(image: Image.Image, window: Window | None = None) -> Image.Image:
     if image.mode.startswith(("I", "F")):
-        image = Image.fromarray(to_8_bits(np.asarray(image)))
-    elif image.mode == "P":  # Pillow converts a palette with transparency only to RGBA.
+        return array_to_rgb(np.asarray(image), window)
+    if image.mode == "P":  # Pillow converts a palette with transparency only to RGBA.
         image = image.convert("RGBA")
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def to_8_bits(values: Shaped[np.ndarray, "*shape"]) -> UInt8[np.ndarray, "*shape"]:
-    """Integers are scaled from the smallest bit depth that holds them; anything else from its own range."""
-    low, high = 0.0, None
-    if values.dtype.kind in "iu" and values.min() >= 0:
-        high = next((2.0**bits - 1 for bits in _BIT_DEPTHS if values.max() < 2**bits), None)
-    values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
-    if high is None:
-        low, high = float(values.min()), float(values.max())
-    return np.rint((values - low) * (255 / (high - low or 1))).astype(np.uint8)
+def array_to_rgb(pixels: np.ndarray, window: Window | None = None) -> Image.Image:
+    """From grey or channel-last values of any type."""
+    if not pixels.size or (pixels.ndim != 2 and pixels.shape[2:] not in ((1,), (3,), (4,))):
+        raise UserError(f"An image array must be height × width or height × width × 3, not {pixels.shape}.")
+    pixels = to_8_bits(pixels[..., :3] if pixels.ndim == 3 else pixels, window)
+    return to_rgb(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))
+
+
+def _deep_colours(content: bytes, path: epath.Path, image: Image.Image) -> np.ndarray | None:
+    """Pillow keeps the high byte of 16-bit colours, which leaves 12 bits dark. A second pass gets the low."""
+    if not image.info["16-bit colour"]:
+        return None
+    return np.asarray(image, np.uint16) << 8 | np.asarray(open_upright(content, path, low_bytes=True))
+
+
+def _raw_mode(tile: "ImageFile._Tile") -> str:
+    return str(tile.args[0] if isinstance(tile.args, tuple) else tile.args)
+
+
+def _swap_bytes(tile: "ImageFile._Tile") -> "ImageFile._Tile":
+    mode = _raw_mode(tile)[:-1] + ("L" if _raw_mode(tile).endswith("B") else "B")
+    return tile._replace(args=(mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode)

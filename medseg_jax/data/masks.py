@@ -2,12 +2,10 @@
 
 import numpy as np
 from etils import epath
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Int, Shaped
 from PIL import Image, ImageColor
-from scipy import ndimage
 
-from medseg_jax.data.case import Case
-from medseg_jax.data.images import open_upright
+from medseg_jax.data.images import Spacing, is_dicom, is_volume, open_upright, read_content
 from medseg_jax.errors import UserError
 
 # How far JPEG noise strays from a label's value, as a share of the brightest value.
@@ -17,23 +15,55 @@ _NEARLY_WHITE = 255 * (1 - _NOISE)
 _FEW_VALUES = 8
 
 
-def read_truth(case: Case, size: tuple[int, int]) -> Bool[np.ndarray, "h w"]:
-    """The union of a case's masks, which must have its image's `size`, as width and height."""
-    truth = np.zeros(size[::-1], bool)
-    for path in case.masks:
-        mask = read_mask(path, case.label)
-        if mask.shape != truth.shape:
-            raise UserError(
-                f"{path} is {mask.shape[1]} × {mask.shape[0]} pixels, but its image {case.image} is "
-                f"{size[0]} × {size[1]}. Save both at one size and orientation."
-            )
-        truth |= mask
-    return truth
+def read_mask_file(
+    path: epath.Path, label: str | None = None
+) -> tuple[Bool[np.ndarray, "*slices h w"], Spacing | None]:
+    """Where a file of any kind has `label` (a value or a colour) or, with none given, its only label."""
+    if is_volume(path):
+        from medseg_jax.data.nifti import read_volume
+
+        values, geometry = read_volume(path)
+        return select_voxels(values, path, label), geometry.spacing
+    if is_dicom(path):
+        from medseg_jax.data.dicom import read_stored_values
+
+        values, spacing = read_stored_values(path)
+        return select_values(values, path, label), spacing
+    return select_pixels(open_upright(read_content(path), path), path, label), None
 
 
-def read_mask(path: epath.Path, label: str | None = None) -> Bool[np.ndarray, "h w"]:
-    """Where the mask has `label` (a value or a colour) or, with none given, its only label."""
-    image = open_upright(path)
+def read_mask(path: epath.Path, label: str | None = None) -> Bool[np.ndarray, "*slices h w"]:
+    return read_mask_file(path, label)[0]
+
+
+def select_voxels(
+    values: Shaped[np.ndarray, "slices h w"], path: epath.Path, label: str | None
+) -> Bool[np.ndarray, "slices h w"]:
+    """A volume has no JPEG noise, so its labels are exact. Fractions up to 1 are a soft mask."""
+    if values.dtype.kind == "f":  # Rescaling leaves labels a little off their whole numbers.
+        values = np.rint(np.nan_to_num(values))
+    if label is not None:
+        if not label.isdecimal():
+            raise UserError(f"{path} has numbers for labels, but data.label is {label!r}. Give a number.")
+        return values == int(label)
+    mask = values != 0
+    if (found := values[mask]).size and found.min() != found.max():
+        raise _several_labels(path, list(np.unique(found)[:, None]))
+    return mask
+
+
+def select_values(
+    values: Shaped[np.ndarray, "h w *c"], path: epath.Path, label: str | None
+) -> Bool[np.ndarray, "h w"]:
+    """From an array of values or colours."""
+    values = values[..., 0] if values.shape[2:] == (1,) else values
+    if values.ndim != 2 and values.shape[2:] not in ((3,), (4,)):
+        raise UserError(f"The mask of {path} must be height × width, not {values.shape}.")
+    kind = np.uint8 if values.ndim == 3 else np.float32 if values.dtype.kind == "f" else np.int32
+    return select_pixels(Image.fromarray(values.astype(kind)), path, label)
+
+
+def select_pixels(image: Image.Image, path: epath.Path, label: str | None) -> Bool[np.ndarray, "h w"]:
     wanted = None if label is None else _parse_label(label)
     pixels = _pixels(image, as_colours=wanted is not None and len(wanted) == 3)
     if wanted is None:
@@ -64,6 +94,8 @@ def _only_label(path: epath.Path, pixels: Int[np.ndarray, "h w c"], lossy: bool)
     # Noise and soft edges never fill a flat patch.
     suspect = _flat(pixels, noise / 4)
     if not noisy and len(labels) < _FEW_VALUES:
+        from scipy import ndimage  # Slow to import, and few masks get this far.
+
         other_hue = np.abs(pixels - colour * (brightness / peak)[..., None]).max(-1) > _NOISE * peak
         suspect |= other_hue | ~ndimage.binary_dilation(distance == 0, np.ones((5, 5)))
     if (stray := suspect & (brightness > noise) & (distance > noise)).any():

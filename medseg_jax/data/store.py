@@ -4,13 +4,11 @@ import contextlib
 import dataclasses
 import functools
 import io
-import os
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import filelock
-import grain
 import numpy as np
 import tensorflow_datasets as tfds
 from etils import epath
@@ -21,17 +19,15 @@ from medseg_jax import cache, cluster
 from medseg_jax.array_cache import fingerprint
 from medseg_jax.console import track
 from medseg_jax.data.case import Case
-from medseg_jax.data.images import read_image
-from medseg_jax.data.masks import read_truth
+from medseg_jax.data.samples import Sample, digests_of, map_samples, picture_of
+from medseg_jax.data.threads import in_threads as in_threads
 from medseg_jax.files import is_local
 from medseg_jax.models.protocol import Arrays, Preprocessing
 
-T = TypeVar("T")
-U = TypeVar("U")
 _SPLIT = "cases"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Example:
     """A case and its row in a store. The digests identify its files by their content."""
 
@@ -45,11 +41,13 @@ class Example:
         """The model's inputs with the resized `mask`, and the truth at the image's own size."""
         record = self.store[self.row]
         arrays = record["arrays"] | {"bottleneck": np.array(self.case.bottleneck, np.float64)}
-        return arrays, PackedMask(record["truth"], *map(int, record["shape"]))
+        height, width = map(int, record["shape"])
+        spacing = tuple(np.frombuffer(record["spacing"], np.float64).tolist())
+        return arrays, PackedMask(record["truth"], height, width, spacing or None)
 
     def picture(self) -> Image.Image:
-        """The image at its own size, in 8-bit RGB."""
-        return read_image(self.case.image)
+        """The image at its own size, windowed to 8-bit RGB."""
+        return picture_of(self.case).image
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +69,7 @@ class PreparedCases(tfds.core.GeneratorBasedBuilder, skip_registration=True):  #
 
     name = "prepared_cases"
     # Raise it whenever the same files would be read or resized differently.
-    VERSION = tfds.core.Version("1.1.0")
+    VERSION = tfds.core.Version("2.0.0")
 
     def __init__(self, cases: Sequence[Case], preprocessing: Preprocessing, data_dir: epath.Path) -> None:
         self._cases, self._preprocessing = cases, preprocessing
@@ -83,37 +81,33 @@ class PreparedCases(tfds.core.GeneratorBasedBuilder, skip_registration=True):  #
             for name, (shape, dtype) in self._preprocessing.layout().items()
         }
         shape = tfds.features.Tensor(shape=(2,), dtype=np.int64)
-        features = tfds.features.FeaturesDict({"arrays": arrays, "truth": np.str_, "shape": shape})
+        features = tfds.features.FeaturesDict(
+            {"arrays": arrays, "truth": np.str_, "shape": shape, "spacing": np.str_}
+        )
         return tfds.core.DatasetInfo(builder=self, features=features, disable_shuffling=True)
 
     def _split_generators(self, dl_manager: tfds.download.DownloadManager) -> dict[str, Iterator]:
         return {_SPLIT: self._generate_examples()}
 
     def _generate_examples(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        yield from enumerate(track(in_threads(self._prepare, self._cases), len(self._cases), "Preparing"))
+        records = map_samples(lambda _, read: self._prepare(read()), self._cases)
+        yield from enumerate(track(records, len(self._cases), "Preparing"))
 
-    def _prepare(self, case: Case) -> dict[str, Any]:
-        image = read_image(case.image)
-        truth = read_truth(case, image.size)
-        inputs = self._preprocessing.inputs(image, case.attribution and read_image(case.attribution))
+    def _prepare(self, sample: Sample) -> dict[str, Any]:
+        truth, spacing = sample.truth, sample.picture.spacing or ()
+        inputs = self._preprocessing.inputs(sample.picture.image, sample.attribution)
         return {
             "arrays": {**inputs, "mask": self._preprocessing.target(truth)},
             "truth": zlib.compress(np.packbits(truth).tobytes()),
             "shape": truth.shape,
+            "spacing": np.array(spacing, np.float64).tobytes(),
         }
-
-
-def in_threads(function: Callable[[T], U], items: Sequence[T]) -> Iterator[U]:
-    """`map`, in order, with a bounded look-ahead."""
-    threads = min(os.cpu_count() or 1, 16)
-    options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
-    return iter(grain.MapDataset.source(items).map(function).to_iter_dataset(options))
 
 
 def prepare(cases: Sequence[Case], preprocessing: Preprocessing) -> list[Example]:
     """The cases as examples, from the cache if the same files were prepared in the same way before."""
     # The leader goes first. The others then find its result, unless each host has a cache of its own.
-    digests = [tuple(pair) for pair in cluster.from_leader(lambda: list(in_threads(_digests, cases)))]
+    digests = [tuple(pair) for pair in cluster.from_leader(lambda: digests_of(cases))]
     open_store = functools.cache(lambda: _open_store(cases, preprocessing, digests))
     cluster.from_leader(lambda: len(open_store()))
     return [Example(case, *digests[row], open_store(), row) for row, case in enumerate(cases)]
@@ -122,7 +116,7 @@ def prepare(cases: Sequence[Case], preprocessing: Preprocessing) -> list[Example
 def _open_store(
     cases: Sequence[Case], preprocessing: Preprocessing, digests: Sequence[tuple[str, str]]
 ) -> Sequence[dict[str, Any]]:
-    key = fingerprint(preprocessing, digests)
+    key = fingerprint(preprocessing, digests, [case.window for case in cases])
     folder = cache.claim(f"data-{key}")
     # Jobs that start together, as in a sweep, wait for the first one's result.
     with filelock.FileLock(folder / ".lock") if is_local(folder) else contextlib.nullcontext():
@@ -133,9 +127,3 @@ def _open_store(
                 builder.download_and_prepare()
             cache.trim()
     return builder.as_data_source(_SPLIT)
-
-
-def _digests(case: Case) -> tuple[str, str]:
-    masks = [fingerprint(path.read_bytes()) for path in case.masks]
-    attribution = case.attribution and fingerprint(case.attribution.read_bytes())
-    return fingerprint(case.image.read_bytes()), fingerprint(masks, case.label, attribution)

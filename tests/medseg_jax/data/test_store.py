@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from medseg_jax import UserError, cache
-from medseg_jax.data import store
+from medseg_jax.data import samples, store
 from medseg_jax.data.case import Case
 from medseg_jax.data.loader import training_batches
 from medseg_jax.data.splits import split_for_evaluation, split_for_training
@@ -42,8 +42,8 @@ def test_the_store_keeps_order_and_the_truth_at_its_own_size(cases):
 
 def test_only_new_content_or_preprocessing_is_prepared_again(cases, monkeypatch):
     store.prepare(cases, Stretch(8))
-    read_image, reads = store.read_image, []
-    monkeypatch.setattr(store, "read_image", lambda path: reads.append(path) or read_image(path))
+    read, reads = samples.read_picture, []
+    monkeypatch.setattr(samples, "read_picture", lambda *arguments: reads.append(1) or read(*arguments))
     store.prepare([dataclasses.replace(case, prompts=("new",)) for case in cases], Stretch(8))
     assert not reads
     assert store.prepare(cases, Stretch(6))[0].read()[0]["image"].shape == (6, 6, 3)

@@ -1,0 +1,110 @@
+"""Cases decoded from their files or records. A volume is decoded once for all its slices."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from etils import epath
+from jaxtyping import Bool
+from PIL import Image
+
+from medseg_jax.array_cache import fingerprint
+from medseg_jax.data.case import Case
+from medseg_jax.data.images import Picture, array_to_rgb, is_volume, read_content, read_image, read_picture
+from medseg_jax.data.intensity import Window, to_8_bits
+from medseg_jax.data.masks import read_mask, select_voxels
+from medseg_jax.data.threads import in_threads, once
+from medseg_jax.errors import UserError
+
+T = TypeVar("T")
+
+
+class Sample(NamedTuple):
+    picture: Picture
+    truth: Bool[np.ndarray, "h w"]
+    attribution: Image.Image | None = None
+
+
+def map_samples(function: Callable[[Case, Callable[[], Sample]], T], cases: Sequence[Case]) -> Iterator[T]:
+    """`function` of each case and of a call that decodes it, in threads and in order."""
+    return in_threads(lambda pair: function(*pair), _readers(cases))
+
+
+def picture_of(case: Case) -> Picture:
+    if case.record:
+        return case.record.read(case).picture
+    if case.slice is None:
+        return read_picture(case.image, case.window)
+    return _read_slices(case.image, (), None, case.window)(case.slice).picture
+
+
+def digests_of(cases: Sequence[Case]) -> list[tuple[str, str]]:
+    """What identifies each case's image and its truth. The slices of a volume share the first."""
+    files = (p for c in cases if not c.record for p in (c.image, *c.masks, c.attribution) if p is not None)
+    paths = list(dict.fromkeys(files))
+    digest = dict(zip(paths, in_threads(lambda path: fingerprint(read_content(path)), paths), strict=True))
+
+    def of_files(case: Case) -> tuple[str, str]:
+        truth = (
+            [digest[path] for path in case.masks],
+            case.label,
+            case.attribution and digest[case.attribution],
+        )
+        return digest[case.image], fingerprint(*truth, *([] if case.slice is None else [case.slice]))
+
+    return [case.record.digests if case.record else of_files(case) for case in cases]
+
+
+def require_size(mask: epath.Path, found: Sequence[int], image: epath.Path, wanted: Sequence[int]) -> None:
+    """`found` and `wanted` are the shapes of their arrays."""
+    if tuple(found) != tuple(wanted):
+        sizes = [" × ".join(map(str, reversed(shape))) for shape in (found, wanted)]
+        raise UserError(
+            f"{mask} is {sizes[0]} pixels, but its image {image} is {sizes[1]}. "
+            "Save both at one size and orientation."
+        )
+
+
+def _readers(cases: Sequence[Case]) -> Iterator[tuple[Case, Callable[[], Sample]]]:
+    """A volume is freed when the last reader of its slices is."""
+    for files, group in itertools.groupby(cases, lambda c: (c.image, c.masks, c.label, c.window)):
+        volume = once(functools.partial(_read_slices, *files))
+        for case in group:
+            yield case, functools.partial(_read, case, volume)
+
+
+def _read(case: Case, volume: Callable[[], Callable[[int], Sample]]) -> Sample:
+    if case.record:
+        return case.record.read(case)
+    if case.slice is not None:
+        return volume()(case.slice)
+    picture = read_picture(case.image, case.window)
+    truth = np.zeros(picture.image.size[::-1], bool)
+    for path in case.masks:
+        mask = read_mask(path, case.label)
+        require_size(path, mask.shape, case.image, truth.shape)
+        truth |= mask
+    return Sample(picture, truth, case.attribution and read_image(case.attribution))
+
+
+def _read_slices(
+    image: epath.Path, masks: Sequence[epath.Path], label: str | None, window: Window | None
+) -> Callable[[int], Sample]:
+    from medseg_jax.data.nifti import read_volume
+
+    values, geometry = read_volume(image)
+    grey, deep, truth = to_8_bits(values, window), values.dtype != np.uint8, np.zeros(values.shape, bool)
+    for path in masks:
+        if not is_volume(path):
+            raise UserError(f"{image} is a volume, so its mask {path} must be NIfTI too.")
+        values, own = read_volume(path, geometry)
+        require_size(path, values.shape, image, grey.shape)
+        if not own.coincides_with(geometry):
+            raise UserError(
+                f"{path} lies elsewhere in space than its image {image}. Save it with the image's affine."
+            )
+        truth |= select_voxels(values, path, label)
+    spacing = geometry.spacing
+    return lambda index: Sample(Picture(array_to_rgb(grey[index]), spacing, deep), truth[index].copy())
