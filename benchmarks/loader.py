@@ -10,7 +10,7 @@ import time
 
 from medseg_jax import allocator
 from medseg_jax.data.layouts import read_cases
-from medseg_jax.data.loader import training_batches
+from medseg_jax.data.loader import plan_batches, read_batches
 from medseg_jax.data.store import prepare
 from medseg_jax.models.preprocessing import Stretch
 from medseg_jax.settings import DataSettings, Folder
@@ -33,7 +33,7 @@ def main():
     with tempfile.TemporaryDirectory() as os.environ["MEDSEG_CACHE"]:
         rate("Preparing", len(cases), lambda: prepare(cases, Stretch(224)))
         examples = rate("Finding it prepared", len(cases), lambda: prepare(cases, Stretch(224)))
-        batches = training_batches(examples, BATCH_SIZE, 0, range(STEPS))
+        batches = read_batches(plan_batches(examples, BATCH_SIZE, 0, STEPS))
         rate("Loading batches", BATCH_SIZE * STEPS, lambda: sum(1 for _ in batches))
 
 

@@ -1,4 +1,4 @@
-"""Errors that a user can put right."""
+"""Endings that a user can put right."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,14 @@ from collections.abc import Iterable
 
 class UserError(ValueError):
     """The message names the file or key at fault, and the remedy."""
+
+
+class Interrupted(Exception):
+    """Training stopped on a signal, with its state saved."""
+
+    def __init__(self, step: int, signal_number: int) -> None:
+        super().__init__(f"Stopped and saved at step {step}. Run the same command to resume.")
+        self.signal_number = signal_number
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

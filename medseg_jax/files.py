@@ -30,6 +30,9 @@ def write_atomically(path: epath.Path, content: bytes | str) -> None:
     try:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
         partial.replace(path)
+    except OSError as error:
+        error.filename = str(path) if error.errno else error.filename
+        raise
     finally:
         partial.unlink(missing_ok=True)
 

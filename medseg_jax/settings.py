@@ -9,6 +9,7 @@ NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Precision = Literal["auto", "float32", "bfloat16"]
+Sharding = Literal["data", "full"]
 PromptLevel = Literal["full", "part_a", "word", "p0", "p1", "p2", "p3", "p4", "p5", "p6", "p7", "p8", "p9"]
 
 
@@ -108,12 +109,14 @@ class TrainSettings(Section):
     validate_every_epochs: PositiveInt = 1
     batch_size: PositiveInt
     micro_batch_size: PositiveInt | None = None
+    sharding: Sharding = "data"
     learning_rate: Positive
     adapter_learning_rate: Positive | None = None
     final_learning_rate: NonNegative = 0.0
     warmup_fraction: Fraction = 0.0
     halve_every_epochs: PositiveInt | None = None
     weight_decay: NonNegative = 0.01
+    profile_steps: PositiveInt | None = None
 
 
 class CheckpointSettings(Section):

@@ -1,10 +1,13 @@
 """Scaled dot-product attention, with its softmax in float32."""
 
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Shaped
+
+from medseg_nn.per_device import per_device
 
 _QUERY_BLOCK = 256
 
@@ -49,7 +52,7 @@ def map_query_blocks(
 
     The backward pass recomputes each block, so nothing the size of queries × keys is ever held.
     """
-    *batch, count, _ = per_query[0].shape
+    count = per_query[0].shape[-2]
     if count <= _QUERY_BLOCK:
         return attend(*per_query, *shared)
 
@@ -65,10 +68,15 @@ def map_query_blocks(
 
     def head_by_head(*operands: tuple[Array, ...]) -> Array:
         heads = jax.tree.map(lambda x: x.reshape(-1, *x.shape[-2:]), operands)
-        return jax.lax.map(lambda head: all_heads(*head), heads).reshape(*batch, count, -1)
+        return jax.lax.map(lambda head: all_heads(*head), heads).reshape(*operands[0][0].shape[:-1], -1)
 
     # One head's block of scores fits a CPU's cache; an accelerator wants all the work it can get.
-    return jax.lax.platform_dependent(per_query, shared, cpu=head_by_head, default=all_heads)
+    by_platform = functools.partial(jax.lax.platform_dependent, cpu=head_by_head, default=all_heads)
+    return (
+        per_device(by_platform, (per_query, shared))
+        if per_query[0].ndim > 2
+        else all_heads(per_query, shared)
+    )
 
 
 def attention_in_blocks(

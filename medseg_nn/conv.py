@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from medseg_nn.per_device import per_device
 from medseg_nn.winograd import winograd_conv3x3
 
 # PyTorch's default for convolutions: uniform within ±1/√fan.
@@ -15,6 +16,13 @@ _TRANSPOSED_INIT = nn.initializers.variance_scaling(1 / 3, "fan_out", "uniform")
 
 def direct_conv3x3(x: Float[Array, "b h w i"], kernel: Float[Array, "3 3 i o"]) -> Float[Array, "b h w o"]:
     return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+
+def _winograd_per_device(
+    x: Float[Array, "b h w i"], kernel: Float[Array, "3 3 i o"]
+) -> Float[Array, "b h w o"]:
+    # Devices would otherwise sum the gradient of the transformed kernel, which is four times as large.
+    return per_device(winograd_conv3x3, (x,), kernel)
 
 
 class Conv3x3(nn.Module):
@@ -31,7 +39,7 @@ class Conv3x3(nn.Module):
         if x.dtype != jnp.float32:  # Winograd's transforms would magnify 16-bit rounding.
             y = direct_conv3x3(x, kernel)
         else:
-            y = jax.lax.platform_dependent(x, kernel, cpu=winograd_conv3x3, default=direct_conv3x3)
+            y = jax.lax.platform_dependent(x, kernel, cpu=_winograd_per_device, default=direct_conv3x3)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(self.dtype)
         return y

@@ -59,5 +59,5 @@ class BatchNorm(nn.Module):
     @nn.nowrap
     def _follow(self, running: Float[Array, "c"], seen: Float[Array, "steps c"]) -> Float[Array, "c"]:
         """The moving average after one update for each row of `seen`, in order."""
-        weights = self.momentum * (1 - self.momentum) ** jnp.arange(len(seen))[::-1]
+        weights = self.momentum * (1 - self.momentum) ** (len(seen) - 1 - jnp.arange(len(seen)))
         return running + (weights[:, None] * (seen - running)).sum(0)

@@ -1,13 +1,13 @@
 """The `medseg` command. Each subcommand imports its own work, so that `--help` answers at once."""
 
 import itertools
+import signal
 import sys
 from collections.abc import Sequence
 
 import typer
 
 from medseg_jax.cli import data, predicting, scoring, study, training, weights
-from medseg_jax.errors import UserError
 
 app = typer.Typer(
     help="Text-guided medical image segmentation in JAX. Start with `medseg demo`.",
@@ -58,14 +58,12 @@ def run(arguments: Sequence[str]) -> None:
     """Run a command and exit. A user's mistake ends in one message, without a traceback."""
     try:
         app(spread_values(arguments), prog_name="medseg")
-    except Exception as error:
-        from conversion import ConversionError
-        from medseg_jax.training.signals import Interrupted
-
-        if not isinstance(error, UserError | ConversionError | OSError | Interrupted):
+    except (Exception, SystemExit) as error:
+        if isinstance(error, SystemExit) and error.code != 128 + signal.SIGINT:  # Typer's answer to Ctrl-C.
             raise
-        print(error if isinstance(error, Interrupted) else f"Error: {error}", file=sys.stderr)
-        sys.exit(128 + error.signal_number if isinstance(error, Interrupted) else 1)
+        from medseg_jax.cli.failures import exit_after
+
+        exit_after(error)
 
 
 def main() -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from medseg_jax import devices
+from medseg_jax import cluster, devices
 from medseg_jax.array_cache import fingerprint
 from medseg_jax.console import say
 from medseg_jax.data.case import SPLITS, Case
@@ -26,7 +26,7 @@ from medseg_jax.training.trainer import accumulation_steps
 
 
 def train(recipe: Recipe, out: PathLike, explicit: Collection[str] = ()) -> tuple[Segmenter, list[Section]]:
-    """Train, or resume, the run at `out`. Returns its best model and the sections of its report.
+    """Train or resume the run at `out`. Returns its best model and, on the leader, its report's sections.
 
     A run named by `init` brings its own model settings, except for the `explicit` keys.
     """
@@ -34,7 +34,7 @@ def train(recipe: Recipe, out: PathLike, explicit: Collection[str] = ()) -> tupl
     if start:
         recipe = with_model_of(recipe, start.recipe, explicit)
         say(f"Starting from the model in {start.folder}, with its encoders and architecture.")
-    run.check(recipe)
+    cluster.from_leader(lambda: run.check(recipe))
     accumulation_steps(recipe.train, devices.data_mesh().size)
     folders = read_folders(recipe.data)
     recipe = with_words(recipe, folders)
@@ -44,14 +44,16 @@ def train(recipe: Recipe, out: PathLike, explicit: Collection[str] = ()) -> tupl
 
     with run.claim(recipe, _hashes(model, splits, start)):
         rows = [(name, e.case.name, e.case.image) for name, examples in splits.items() for e in examples]
-        write_csv(run.folder / "splits.csv", ("split", "name", "image"), rows)
+        if cluster.is_leader():
+            write_csv(run.folder / "splits.csv", ("split", "name", "image"), rows)
         loop = Loop(run, recipe, model, splits, _seen(splits, start))
         loop.finish()
         segmenter, sections = loop.best_segmenter(), []
         if examples := splits["val"]:
             overlaps = score(segmenter, examples, first_prompts(examples))
-            sections.append(describe_results("Validation, best model", segmenter, examples, overlaps))
-        write_report(run.report, run.folder.name, recipe, sections, run)
+            if cluster.is_leader():
+                sections.append(describe_results("Validation, best model", segmenter, examples, overlaps))
+        cluster.from_leader(lambda: write_report(run.report, run.folder.name, recipe, sections, run))
     return segmenter, sections
 
 

@@ -31,14 +31,14 @@ class PromptEncoder:
     def expect(self, prompts: Iterable[str]) -> None:
         """Encode the new ones among `prompts`, and pad to the longest one's bucket from now on."""
         new = {prompt: self.tokenizer(prompt) for prompt in sorted(set(prompts) - self._spans.keys())}
-        for length in sorted({self.tokenizer.bucket(len(ids)) for ids in new.values()}):
-            group = [
-                (prompt, ids) for prompt, ids in new.items() if self.tokenizer.bucket(len(ids)) == length
-            ]
-            rows = _BATCH if len(group) > 1 else 1
-            for start in range(0, len(group), rows):
-                self._encode(group[start : start + rows], rows, length)
-            self._length = max(self._length, length)
+        if not new:
+            return
+        # One shape for all, so that the encoder compiles once.
+        length, rows = self.tokenizer.bucket(max(map(len, new.values()))), _BATCH if len(new) > 1 else 1
+        items = list(new.items())
+        for start in range(0, len(items), rows):
+            self._encode(items[start : start + rows], rows, length)
+        self._length = max(self._length, length)
 
     def __call__(self, prompts: Sequence[str]) -> tuple[Float[np.ndarray, "b l e"], Bool[np.ndarray, "b l"]]:
         """Padded features, and a mask that is False at the padding."""

@@ -1,11 +1,21 @@
 """Orbax checkpoints of all that a run needs to go on."""
 
+import contextlib
 import dataclasses
+import errno
+import re
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
+import numpy as np
 from etils import epath
 from orbax.checkpoint import v1 as ocp
+from orbax.checkpoint.utils import checkpoint_steps
 
+from medseg_jax import cluster
+from medseg_jax.console import say
 from medseg_jax.errors import UserError
 from medseg_jax.training.step import TrainState
 
@@ -14,48 +24,115 @@ from medseg_jax.training.step import TrainState
 class EarlyStopping:
     best_score: float = -1.0
     best_epoch: int = 0
+    best_step: int = 0
     stopped: bool = False
 
-    def update(self, epoch: int, score: float, patience: int | None) -> bool:
+    def update(self, epoch: int, step: int, score: float, patience: int | None) -> bool:
         """Whether `score` is the best so far."""
         improved = score > self.best_score
         if improved:
-            self.best_score, self.best_epoch = score, epoch
+            self.best_score, self.best_epoch, self.best_step = score, epoch, step
         self.stopped = patience is not None and epoch - self.best_epoch >= patience
         return improved
 
 
 class Checkpoints:
-    """Keeps the latest two. Saves run in the background and appear whole or not at all."""
+    """Keeps the best and the latest two. Saves run in the background and appear whole or not at all."""
 
-    def __init__(self, folder: epath.Path) -> None:
-        policy = ocp.training.preservation_policies.LatestN(2)
+    def __init__(self, folder: epath.Path, saved_step: int, best_step: int) -> None:
+        self._folder, self._saved_step, self._best = folder, saved_step, _Best(best_step)
+        policies = ocp.training.preservation_policies
+        policy = policies.AnyPreservationPolicy([policies.LatestN(2), self._best])
         self._checkpointer = ocp.training.Checkpointer(
-            folder, preservation_policy=policy, cleanup_tmp_directories=True
+            folder, preservation_policy=policy, cleanup_tmp_directories=True, lightweight_initialize=True
         )
 
     def __enter__(self) -> "Checkpoints":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._checkpointer.wait()
-        self._checkpointer.close()
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        # After another failure, the other processes may never come to finish the save.
+        if failure is None or not cluster.is_shared():
+            with self._explained():
+                self._checkpointer.wait()
+                self._checkpointer.close()
 
     def save(self, step: int, state: TrainState, stopping: EarlyStopping) -> None:
-        parts = {"state": state._asdict(), "early_stopping": dataclasses.asdict(stopping)}
-        self._checkpointer.save_checkpointables_async(step, parts, force=True)
+        if step == self._saved_step:
+            return
+        progress = dataclasses.asdict(stopping) | {"checksum": _checksum(state)}
+        with self._explained():
+            # The former best goes only once the new one is whole.
+            self._checkpointer.wait()
+            self._saved_step, self._best.step = step, stopping.best_step
+            parts = {"state": state._asdict(), "progress": progress}
+            self._checkpointer.save_checkpointables_async(step, parts, force=True)
 
-    def restore(self, fresh: TrainState) -> tuple[TrainState, EarlyStopping]:
-        """The latest checkpoint, placed as `fresh` is, or `fresh` itself if there is none."""
-        if (latest := self._checkpointer.latest) is None:
-            return fresh, EarlyStopping()
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), fresh)
-        wanted = {"state": shapes._asdict(), "early_stopping": dataclasses.asdict(EarlyStopping())}
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
         try:
-            parts = self._checkpointer.load_checkpointables(latest.step, wanted)
-        except Exception as error:  # Orbax and TensorStore raise many types for damaged files.
+            yield
+        except jax.errors.JaxRuntimeError:
+            raise
+        except Exception as error:  # Orbax and TensorStore raise many types.
+            if full := re.search("No space left on device|Disk quota exceeded", str(error)):
+                raise OSError(errno.ENOSPC, full[0], str(self._folder)) from error
             raise UserError(
-                f"The checkpoint {self._checkpointer.directory / str(latest.step)} cannot be read "
-                f"({str(error)[:200]}). Move it out of the run to resume from the one before."
+                f"A checkpoint could not be saved in {self._folder} ({str(error)[:200]}). The earlier ones "
+                "are intact, and the same command resumes from them."
             ) from error
-        return TrainState(**parts["state"]), EarlyStopping(**parts["early_stopping"])
+
+
+@dataclasses.dataclass
+class _Best:
+    step: int
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        return [checkpoint.step == self.step for checkpoint in checkpoints]
+
+
+def restore(folder: epath.Path, fresh: TrainState) -> tuple[TrainState, EarlyStopping]:
+    """The latest whole checkpoint, placed as `fresh` is, or `fresh` itself if there is none.
+
+    Damaged later ones are moved aside.
+    """
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), fresh)
+    damaged: dict[int, str] = {}
+    for step in cluster.from_leader(lambda: sorted(checkpoint_steps(folder), reverse=True)):
+        problem = None
+        try:
+            parts = ocp.load_checkpointables(
+                folder / str(step), {"state": shapes._asdict(), "progress": None}
+            )
+            state, checksum = TrainState(**parts["state"]), parts["progress"].pop("checksum")
+            stopping = EarlyStopping(**parts["progress"])
+        except jax.errors.JaxRuntimeError:
+            raise
+        except Exception as error:  # Orbax and TensorStore raise many types for damaged files.
+            problem = str(error).partition("\n")[0][:120] or type(error).__name__
+        problem = next(filter(None, cluster.gather(problem)), None)
+        if problem is None and _checksum(state) == checksum:
+            cluster.from_leader(lambda: _set_aside(folder, damaged))
+            return state, stopping
+        damaged[step] = problem or "its values do not match their checksum"
+    if damaged:
+        raise UserError(
+            f"No checkpoint in {folder} can be read ({damaged[max(damaged)]}). Nothing was changed. Put back "
+            "a copy, or start a new run from this one's best model with --init."
+        )
+    return fresh, EarlyStopping()
+
+
+def _set_aside(folder: epath.Path, damaged: Mapping[int, str]) -> None:
+    for step, problem in damaged.items():
+        target = folder.with_name("damaged-checkpoints") / f"{step}-{uuid.uuid4().hex[:6]}"
+        target.parent.mkdir(exist_ok=True)
+        (folder / str(step)).rename(target)
+        say(f"The checkpoint of step {step} is damaged ({problem}). It is now in {target}.")
+
+
+def _checksum(state: TrainState) -> int:
+    """The sum of all 32-bit words, however they are sharded. TensorStore misses flipped bits in values."""
+    shards = [s for leaf in jax.tree.leaves(state) for s in leaf.addressable_shards if s.replica_id == 0]
+    arrays = jax.device_get([shard.data for shard in shards])
+    return sum(cluster.gather(sum(int(x.reshape(-1).view(np.uint32).sum(dtype=np.uint64)) for x in arrays)))

@@ -1,21 +1,14 @@
-"""Logs with a JSON line per step or epoch, and the thread that keeps the step's log."""
+"""Logs with a JSON line per step or epoch."""
 
 import json
-import math
-import queue
-import threading
 import time
-from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 from etils import epath
 
-from medseg_jax.errors import UserError
 from medseg_jax.files import is_local, write_atomically
 
 Line = dict[str, Any]
-_STEPS_IN_FLIGHT = 2
 _UPLOAD_SECONDS = 5
 
 
@@ -49,51 +42,3 @@ class Log:
     def _upload(self) -> None:
         write_atomically(self._path, "".join(self._lines))
         self._uploaded = time.monotonic()
-
-
-class StepRecorder:
-    """Waits for each step's metrics in a thread, so that the loop can already start the next step."""
-
-    def __init__(self, on_step: Callable[[Line], None]) -> None:
-        self._on_step = on_step
-        self._queue: queue.Queue[tuple[int, Mapping[str, jax.Array]] | None] = queue.Queue(_STEPS_IN_FLIGHT)
-        self._error: Exception | None = None
-        self._thread = threading.Thread(target=self._work, daemon=True)
-
-    def __enter__(self) -> "StepRecorder":
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._queue.put(None)
-        self._thread.join()
-
-    def record(self, step: int, metrics: Mapping[str, jax.Array]) -> None:
-        if self._error:
-            raise self._error
-        self._queue.put((step, metrics))
-
-    def wait(self) -> None:
-        """Return once every step so far is logged and known to be finite."""
-        self._queue.join()
-        if self._error:
-            raise self._error
-
-    def _work(self) -> None:
-        previous = time.perf_counter()
-        for step, metrics in iter(self._queue.get, None):
-            try:
-                values = {name: float(value) for name, value in metrics.items()}
-                now = time.perf_counter()
-                if not all(map(math.isfinite, values.values())):
-                    raise UserError(
-                        f"The loss or its gradient is not finite at step {step}. What was saved before it is "
-                        "intact. Start a new run with a lower train.learning_rate."
-                    )
-                if self._error is None:
-                    self._on_step({"step": step, **values, "seconds": round(now - previous, 6)})
-                previous = now
-            except Exception as error:  # Raised again in the loop's thread.
-                self._error = self._error or error
-            finally:
-                self._queue.task_done()

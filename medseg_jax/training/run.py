@@ -3,12 +3,16 @@
 import contextlib
 import dataclasses
 import importlib.metadata
+import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import filelock
+import jax
 from etils import epath
 
+from medseg_jax import cluster
+from medseg_jax.array_cache import fingerprint
 from medseg_jax.data.lookup import children
 from medseg_jax.devices import describe_devices
 from medseg_jax.errors import UserError
@@ -20,11 +24,21 @@ from medseg_jax.training.history import read_lines
 FORMAT_VERSION = 1
 # The demo draws its data into its run, before the run begins.
 PHANTOMS = "phantoms"
+_OWNER = ".owner"
+_LIBRARIES = ("medseg-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain")
+_FIT_TO_MACHINE = (
+    "checkpoint.every_steps",
+    "model.remat",
+    "train.micro_batch_size",
+    "train.profile_steps",
+    "train.sharding",
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
     folder: epath.Path
+    _job: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex, compare=False)
 
     @property
     def history(self) -> epath.Path:
@@ -33,6 +47,14 @@ class Run:
     @property
     def validation(self) -> epath.Path:
         return self.folder / "validation.jsonl"
+
+    @property
+    def checkpoints(self) -> epath.Path:
+        return self.folder / "checkpoints"
+
+    @property
+    def tensorboard(self) -> epath.Path:
+        return self.folder / "tensorboard"
 
     @property
     def best_model(self) -> epath.Path:
@@ -75,30 +97,53 @@ class Run:
 
     @contextlib.contextmanager
     def claim(self, recipe: Recipe, hashes: Mapping[str, str]) -> Iterator[None]:
-        """Hold the folder for this job, and record the job in it."""
-        self.folder.mkdir(parents=True, exist_ok=True)
+        """Hold the folder for this job, and record the job in it. All its processes must ask."""
+        if len(set(cluster.gather(fingerprint(_settings(recipe), hashes)))) > 1:
+            raise UserError("The processes of this job differ in their settings, data or base weights.")
         with contextlib.ExitStack() as stack:
-            if is_local(self.folder):
-                try:
-                    stack.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
-                except filelock.Timeout:
-                    raise UserError(
-                        f"Another job is training in {self.folder}. Choose a new --out."
-                    ) from None
-            self.check(recipe, hashes)
-            versions = {
-                name: importlib.metadata.version(name) for name in ("medseg-jax", "jax", "flax", "optax")
-            }
-            record = {"recipe": recipe.model_dump(mode="json"), "hashes": hashes, "versions": versions}
-            write_json(
-                self.folder / "run.json",
-                {"format_version": FORMAT_VERSION, **record, "devices": describe_devices()},
-            )
-            write_atomically(self.folder / "config.yaml", to_yaml(recipe))
+            cluster.from_leader(lambda: self._take(recipe, hashes, stack))
+            if not (self.folder / "run.json").exists():
+                raise UserError(
+                    f"Not every host sees {self.folder}. Give --out a shared file system, or a gs:// path."
+                )
             yield
+
+    def confirm_claim(self) -> None:
+        """Buckets have no locks, and some file systems lock within a host only. There the later job wins."""
+        if (self.folder / _OWNER).read_text() != self._job:
+            raise UserError(f"Another job has taken over {self.folder}, so this one stops without saving.")
+
+    def _take(self, recipe: Recipe, hashes: Mapping[str, str], stack: contextlib.ExitStack) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if is_local(self.folder):
+            try:
+                stack.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
+            except filelock.Timeout:
+                raise UserError(f"Another job is training in {self.folder}. Choose a new --out.") from None
+        self.check(recipe, hashes)
+        for folder in (self.folder, self.best_model, self.last_model):
+            for left_by_a_crash in folder.glob(".*.partial"):
+                left_by_a_crash.unlink()
+        write_atomically(self.folder / _OWNER, self._job)
+
+        record_file = self.folder / "run.json"
+        starts = read_versioned_json(record_file, FORMAT_VERSION)["starts"] if record_file.exists() else []
+        start = {
+            "versions": {name: importlib.metadata.version(name) for name in _LIBRARIES},
+            "devices": describe_devices(),
+            "processes": jax.process_count(),
+        }
+        record = {
+            "format_version": FORMAT_VERSION,
+            "recipe": recipe.model_dump(mode="json"),
+            "hashes": hashes,
+            "starts": starts if starts[-1:] == [start] else [*starts, start],
+        }
+        write_json(record_file, record)
+        write_atomically(self.folder / "config.yaml", to_yaml(recipe))
 
 
 def _settings(recipe: Recipe) -> dict[str, Any]:
     # Paths may change between starts, because what they hold is compared by its hash.
-    free = {"checkpoint.every_steps", "data.folders", "init", *(f"model.{key}" for key in recipe.model.BASES)}
+    free = {"data.folders", "init", *(f"model.{key}" for key in recipe.model.BASES), *_FIT_TO_MACHINE}
     return {key: value for key, value in flatten(recipe.model_dump(mode="json")).items() if key not in free}

@@ -1,15 +1,21 @@
 """A model's training state on the device mesh, and the compiled step that advances it."""
 
 import functools
+from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import optax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from medseg_jax import allocator, devices
+from medseg_jax import allocator, cluster, devices
+from medseg_jax.devices import AXIS
 from medseg_jax.errors import UserError
+from medseg_jax.models.precision import compact
 from medseg_jax.models.protocol import Batch, Model
-from medseg_jax.settings import TrainSettings
+from medseg_jax.settings import Sharding, TrainSettings
+from medseg_jax.training.sharding import on_own_devices, place, shardings_for
 from medseg_jax.training.step import TrainState, train_step
 from medseg_nn.masks import Tree, merge, partition
 
@@ -29,6 +35,61 @@ def accumulation_steps(settings: TrainSettings, device_count: int) -> int:
     return parts
 
 
+class ShardedStep:
+    """A model's jitted step with its arguments' shardings. Its weights and mesh may be abstract."""
+
+    def __init__(
+        self,
+        model: Model,
+        optimizer: optax.GradientTransformation,
+        mesh: Mesh | AbstractMesh,
+        accumulation: int = 1,
+        sharding: Sharding = "data",
+    ) -> None:
+        def loss_function(variables: Tree, batch: Batch, _: jax.Array) -> tuple[jax.Array, Tree]:
+            logits, batch_stats = model.decode(variables, model.encode(variables, batch), batch, train=True)
+            return model.loss(logits, batch), batch_stats
+
+        def step(
+            state: TrainState, frozen: Tree, batch: Batch, seed: jax.Array, finite: jax.Array
+        ) -> tuple[TrainState, dict[str, jax.Array], jax.Array]:
+            key = jax.random.key(seed)
+            # On the whole batch, so that the draws do not depend on the parts it is taken in.
+            batch = model.augment(jax.random.fold_in(key, state.step), batch)
+            new, metrics = train_step(
+                loss_function, optimizer, state, frozen, batch, key, accumulation=accumulation
+            )
+            # The host learns of a NaN a few steps late. Until then, the last good state stays as it is.
+            finite &= jnp.isfinite(metrics["loss"]) & jnp.isfinite(metrics["gradient_norm"])
+            return optax.tree.where(finite, new, state), metrics, finite
+
+        create = functools.partial(TrainState.create, optimizer=optimizer)
+        *trained, self.frozen_shapes = jax.eval_shape(lambda v: split_variables(v, model), model.variables)
+        self.state_shapes = jax.eval_shape(create, *trained)
+        self.state_shardings = shardings_for(self.state_shapes, mesh, sharding)
+        self.frozen_shardings = shardings_for(self.frozen_shapes, mesh, sharding)
+        self.whole, rows = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec(AXIS))
+        self.shardings = (self.state_shardings, self.frozen_shardings, rows, self.whole, self.whole)
+        outputs = (self.state_shardings, self.whole, self.whole)
+        self.create = jax.jit(create, out_shardings=self.state_shardings)
+        self.jitted = devices.jit_on(mesh, step, donate_argnums=0, out_shardings=outputs)
+
+    def trace(self, batch: Batch) -> jax.stages.Traced:
+        """The step for batches of this shape, ready to be lowered for any platform."""
+
+        def abstract(sharding: NamedSharding, tree: Any) -> Any:
+            return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
+
+        shapes = (self.state_shapes, self.frozen_shapes, batch, np.int32(0), np.True_)
+        return self.jitted.trace(*jax.tree.map(abstract, self.shardings, shapes))
+
+
+def split_variables(variables: Tree, model: Model) -> tuple[Tree, Tree, Tree]:
+    """The parameters that train, the batch statistics, and the frozen parameters."""
+    trainable, frozen = partition(compact(variables, model)["params"], model.trainable_mask())
+    return trainable, variables["batch_stats"], frozen
+
+
 class Trainer:
     def __init__(
         self,
@@ -37,42 +98,41 @@ class Trainer:
         seed: int,
         mesh: Mesh,
         accumulation: int = 1,
+        sharding: Sharding = "data",
     ) -> None:
-        def loss_function(variables: Tree, batch: Batch, _: jax.Array) -> tuple[jax.Array, Tree]:
-            logits, batch_stats = model.decode(variables, model.encode(variables, batch), batch, train=True)
-            return model.loss(logits, batch), batch_stats
-
-        def step(state: TrainState, frozen: Tree, batch: Batch, key: jax.Array) -> tuple[TrainState, dict]:
-            # On the whole batch, so that the draws do not depend on the parts it is taken in.
-            batch = model.augment(jax.random.fold_in(key, state.step), batch)
-            return train_step(loss_function, optimizer, state, frozen, batch, key, accumulation=accumulation)
-
-        replicated = NamedSharding(mesh, PartitionSpec())
-        trainable, frozen = partition(model.variables["params"], model.trainable_mask())
-        create = jax.jit(functools.partial(TrainState.create, optimizer=optimizer), out_shardings=replicated)
-
-        self.mesh = mesh
-        self.state: TrainState = create(trainable, model.variables["batch_stats"])
-        self.frozen, self._key = devices.replicate((frozen, jax.random.key(seed)), mesh)
-        self._step = jax.jit(step, donate_argnums=0, out_shardings=replicated)
-        self._compiled: jax.stages.Compiled | None = None
+        self.mesh, self._step = mesh, ShardedStep(model, optimizer, mesh, accumulation, sharding)
+        trainable, batch_stats, frozen = split_variables(model.variables, model)
+        state, whole = self._step.state_shardings, self._step.whole
+        self.state: TrainState = self._step.create(
+            place(trainable, state.params), place(batch_stats, state.batch_stats)
+        )
+        self.frozen = place(frozen, self._step.frozen_shardings)
+        self._seed, self._finite = place((np.array(seed, np.int32), np.array(True)), (whole, whole))
+        self.compiled: jax.stages.Compiled | None = None
 
     def step(self, batch: Batch) -> dict[str, jax.Array]:
-        """Start a step and return its metrics, without waiting for them. All batches have one shape."""
+        """Start a step on this process's rows of a batch, and return its metrics without waiting for them.
+
+        All batches have one shape.
+        """
         batch = devices.split_batch(batch, self.mesh)
-        arguments = (self.state, self.frozen, batch, self._key)
-        if self._compiled is None:
-            self._compiled = self._step.lower(*arguments).compile()
-            allocator.expect_temporaries(getattr(self._compiled.memory_analysis(), "temp_size_in_bytes", 0))
+        if self.compiled is None:
+            self.compiled = self._step.trace(batch).lower().compile()
+            allocator.expect_temporaries(getattr(self.compiled.memory_analysis(), "temp_size_in_bytes", 0))
+            cluster.gather(None)  # A collective gives up on a process that is still compiling.
         if jax.default_backend() == "cpu":
             # There, each queued step would hold its own gigabytes of temporaries.
             jax.block_until_ready(self.state)
-        self.state, metrics = self._compiled(*arguments)
+        self.state, metrics, self._finite = self.compiled(
+            self.state, self.frozen, batch, self._seed, self._finite
+        )
         return metrics
 
     def trained(self) -> Tree:
-        return {"params": self.state.params, "batch_stats": self.state.batch_stats}
+        """Whole, on this process's devices, until the next step. All processes must ask."""
+        trained = {"params": self.state.params, "batch_stats": self.state.batch_stats}
+        return on_own_devices(trained, self.mesh, devices.local_mesh())
 
     def variables(self) -> Tree:
-        """Valid until the next step, which takes over their memory."""
-        return merge({"params": self.frozen}, self.trained())
+        """As `trained`, with the frozen parameters."""
+        return merge(on_own_devices({"params": self.frozen}, self.mesh, devices.local_mesh()), self.trained())

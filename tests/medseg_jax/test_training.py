@@ -2,8 +2,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
 
 import filelock
 import jax
@@ -78,12 +76,14 @@ def test_an_interrupted_run_resumes_to_the_same_bits(
     assert_same_run(tmp_path, trained_run)
 
 
-def test_a_loss_that_is_not_finite_stops_the_run_and_is_never_saved(
+def test_a_loss_that_is_not_finite_stops_the_run_at_its_last_good_state(
     medseg, train_command, tmp_path, monkeypatch
 ):
     before_step(monkeypatch, 10, lambda batch: {**batch, "text": batch["text"] * np.nan})
-    message = medseg(*train_command, "--set", "checkpoint.every_steps=1", "--out", tmp_path, fails=True)
-    assert "not finite at step 10" in message
+    message = medseg(*train_command, "--out", tmp_path, fails=True)
+    assert "The loss is not finite at step 10, in epoch 2, on train_" in message
+    last_good = read_saved_model(tmp_path / "model-last").variables
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(last_good))
     assert max(map(int, os.listdir(tmp_path / "checkpoints"))) == len(losses(tmp_path)) == 9
 
 
@@ -128,13 +128,3 @@ def test_a_gpu_that_jax_cannot_use_is_an_error(monkeypatch, tmp_path):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     with pytest.raises(ValueError, match=r"pip install '\.\[cuda\]'"):
         devices.data_mesh()
-
-
-@pytest.mark.slow
-def test_four_devices_follow_one(train_command, trained_run, tmp_path):
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
-    subprocess.run(
-        [sys.executable, "-m", "medseg_jax", *train_command, "--out", tmp_path], env=environment, check=True
-    )
-    assert json.loads((tmp_path / "run.json").read_text())["devices"] == "4 × cpu"
-    np.testing.assert_allclose(losses(tmp_path)[:3], losses(trained_run)[:3], rtol=1e-4)

@@ -14,7 +14,7 @@ from PIL import Image
 from medseg_jax import UserError, cache
 from medseg_jax.data import samples, store
 from medseg_jax.data.case import Case
-from medseg_jax.data.loader import training_batches
+from medseg_jax.data.loader import plan_batches, read_batches
 from medseg_jax.data.splits import split_for_evaluation, split_for_training
 from medseg_jax.models.augment import random_zoom
 from medseg_jax.models.preprocessing import Stretch
@@ -59,7 +59,7 @@ def test_a_mask_of_another_size_is_refused(cases):
 
 def test_batches_cover_every_image_and_resume_anywhere(cases):
     examples = store.prepare(cases, Stretch(8))
-    batches = list(training_batches(examples, 4, 0, range(15)))
+    batches = list(read_batches(plan_batches(examples, 4, 0, 15)))
     pairs = [
         (int(i), p)
         for arrays, prompts in batches
@@ -68,7 +68,7 @@ def test_batches_cover_every_image_and_resume_anywhere(cases):
     passes = [[index for index, _ in pairs[start : start + 10]] for start in range(0, 60, 10)]
     assert all(sorted(order) == list(range(10)) for order in passes) and passes[0] != passes[1]
     assert all(prompt[0] == str(index) for index, prompt in pairs) and {p[1] for _, p in pairs} == {"a", "b"}
-    assert [prompts for _, prompts in training_batches(examples, 4, 0, range(7, 15))] == [
+    assert [prompts for _, prompts in read_batches(plan_batches(examples, 4, 0, 15)[7:])] == [
         p for _, p in batches[7:]
     ]
 
