@@ -1,0 +1,135 @@
+"""`medseg study`: training and scoring whatever a study's folder still lacks."""
+
+import dataclasses
+import gc
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from etils import epath
+
+from medseg_jax import cluster
+from medseg_jax.commands.evaluate import Job, evaluate_segmenter
+from medseg_jax.commands.train import train
+from medseg_jax.console import say
+from medseg_jax.data.lookup import children
+from medseg_jax.errors import UserError
+from medseg_jax.files import PathLike, absolute, read_versioned_json, write_json
+from medseg_jax.recipes import override
+from medseg_jax.saved_model import read_saved_model
+from medseg_jax.segmenter import Segmenter, load_saved
+from medseg_jax.studies.datasets import name_folders
+from medseg_jax.studies.plan import Cell, Planner, Training
+from medseg_jax.studies.settings import Settings
+from medseg_jax.studies.table import METRICS, Result, Table
+
+FORMAT_VERSION = 1
+_STAMP = {"format_version": FORMAT_VERSION}
+# Each is written last, so it vouches for its folder: the study's, a run's and a cell's.
+_STUDIES, _FINISHED, _RESULT = "studies.json", "finished.json", "result.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """What the command was given, beside the study and its folder."""
+
+    data: Sequence[str] = ()
+    only: Sequence[str] = ()
+    prompts: str | None = None
+    overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    dry_run: bool = False
+
+
+def run_study(source: str, out: PathLike, order: Order) -> Table:
+    """Run or resume a study. Every process of a job calls it."""
+    folder, settings = absolute(out), Settings.of(source, order.overrides)
+    cluster.from_leader(lambda: _check_folder(folder))
+    folders = name_folders(order.data, settings.base, settings.study.datasets)
+    planner = Planner(settings, folders, order.only, order.prompts)
+    for name, each in folders.items():
+        say(f"{name}: {each.path}")
+    say("Checking the data, and each row's model.")
+    lines = planner.lines()
+
+    # A seed at a time, so that the whole table has a first value early.
+    turns = [
+        (line, line.cells[i]) for i in range(len(settings.study.seeds)) for line in lines if line.cells
+    ]
+    results = cluster.from_leader(lambda: _read_results(folder, [cell for _, cell in turns]))
+    table = Table(epath.Path(source).stem, settings.study, lines, results)
+    runs = {each.name for _, cell in turns for each in (cell.training, cell.training.start) if each}
+    say(f"Runs: {len(runs)}. Scores: {len({cell.path for _, cell in turns})}, of which {len(results)} are done.")
+    if order.dry_run:
+        return table
+
+    cluster.from_leader(lambda: write_json(folder / _STUDIES, _STAMP))
+    cluster.from_leader(lambda: table.write(folder))
+    for number, (line, cell) in enumerate(turns, start=1):
+        if cell.path not in results:
+            _free_memory()
+            say(f"[{number}/{len(turns)}] {line.row.name}, {line.dataset}, seed {cell.training.recipe.seed}")
+            results[cell.path] = _score(cell, folder)
+            cluster.from_leader(lambda: table.write(folder))
+    return table
+
+
+def _check_folder(folder: epath.Path) -> None:
+    if (folder / _STUDIES).exists():
+        read_versioned_json(folder / _STUDIES, FORMAT_VERSION)
+    elif folder.is_file() or any(not path.name.startswith(".") for path in children(folder)):
+        raise UserError(f"{folder} is not empty and holds no study. Choose a new folder for --out.")
+
+
+def _read_results(folder: epath.Path, cells: Sequence[Cell]) -> dict[str, Result]:
+    files = {cell.path: folder / cell.path / _RESULT for cell in cells}
+    return {path: read_versioned_json(file, FORMAT_VERSION) for path, file in files.items() if file.exists()}
+
+
+def _train(training: Training, runs: epath.Path) -> Segmenter | None:
+    """Finish a run. Returns its best model, unless it was finished before."""
+    run = runs / training.name
+    if cluster.from_leader((run / _FINISHED).exists):
+        return None
+    changes: dict[str, Any] = {}
+    if training.start:
+        _train(training.start, runs)
+        _free_memory()
+        changes["init"] = str(runs / training.start.name)
+    changes["data.folders"] = [dataset.entry() for dataset in training.datasets]
+    segmenter, _ = train(override(training.recipe, changes), run, _bases(training))
+    cluster.from_leader(lambda: write_json(run / _FINISHED, _STAMP))
+    return segmenter
+
+
+def _score(cell: Cell, folder: epath.Path) -> Result:
+    segmenter = _train(cell.training, folder / "runs")
+    saved = read_saved_model(folder / "runs" / cell.training.name)
+    segmenter = segmenter or load_saved(saved, _bases(cell.training))
+
+    entry, changes = cell.dataset.entry(), dict[str, Any]()
+    if cell.word is not None:
+        changes["data.text"] = None
+        # M2IB's settings go by the word, and must not change along with the prompt.
+        if attributor := getattr(segmenter.model, "attributor", None):
+            entry |= attributor.bottleneck(cell.word, cell.dataset.examples[0].case.bottleneck)._asdict()
+    segmenter.recipe = override(segmenter.recipe, changes | {"data.folders": [entry]})
+    section, _ = evaluate_segmenter(segmenter, saved, Job(entry["path"], ["test"], out=folder / cell.path))
+
+    def record() -> Result:
+        result = _STAMP | {key: section.metrics[key] for key in METRICS} | {"remarks": section.remarks}
+        write_json(folder / cell.path / _RESULT, result)
+        return result
+
+    return cluster.from_leader(record)
+
+
+def _bases(training: Training) -> dict[str, str]:
+    """Where the pretrained models are now, which may not be where an earlier run found them."""
+    model = training.recipe.model
+    return {f"model.{key}": getattr(model, key) for key in model.BASES}
+
+
+def _free_memory() -> None:
+    # Compiled functions hold on to their models, which lie in reference cycles.
+    jax.clear_caches()
+    gc.collect()
