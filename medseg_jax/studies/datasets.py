@@ -60,7 +60,9 @@ class Dataset:
         return self.folder.model_dump() | {"path": str(table), "prompts": "full", "label": cases[0].label}
 
 
-def name_folders(data: Sequence[str], recipe: Recipe, published: Mapping[str, Published]) -> dict[str, Folder]:
+def name_folders(
+    data: Sequence[str], recipe: Recipe, published: Mapping[str, Published]
+) -> dict[str, Folder]:
     """`data` has paths, or `NAME=PATH`. The paper's data sets come first, whatever the order given."""
     paths, given = [], {}
     for argument in data:

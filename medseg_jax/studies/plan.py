@@ -5,6 +5,7 @@ Each is named by a hash of all that shapes it. So equal ones are shared, and non
 
 import dataclasses
 import functools
+import gc
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -75,7 +76,9 @@ class Planner:
         ]
         self._read = functools.cache(self._read_uncached)
         if unknown := [name for name in only if name not in folders]:
-            raise UserError(f"--only {unknown[0]} is not one of the data sets. {suggest(unknown[0], folders)}")
+            raise UserError(
+                f"--only {unknown[0]} is not one of the data sets. {suggest(unknown[0], folders)}"
+            )
         if self.study.protocol == "leave-one-out" and len(folders) < 2:
             raise UserError("This study scores each data set after training on the others. Give two or more.")
         if not self.targets:
@@ -107,6 +110,7 @@ class Planner:
         if len(absences) == len(needed):
             return lines
 
+        gc.collect()  # The last row's model lies in reference cycles.
         model = build_model(recipe)
         datasets = {n: self._read(n, recipe.data, model.preprocessing) for n in needed if n not in absences}
         scored = [datasets[name] for name in self.targets if name in datasets]
@@ -181,14 +185,12 @@ class Planner:
                 found.append(f"{name} has {'; '.join(counts)}.")
             if dataset.relisted:
                 found.append(f"{name} does not give every split, so the study completed them.")
+            if paper and paper.text and set(first_prompts(dataset.examples)) != {paper.text}:
+                found.append(f"{name} has other prompts than {paper.text!r}.")
             if any(example.case.attribution for example in dataset.examples):
                 found.append(f"{name} brings its own attribution maps.")
-            own = dataset.folder.model_dump(exclude={"path"}, exclude_none=True)
-            found += [
-                f"{name} has its own {key}, {value}."
-                for key, value in own.items()
-                if paper and value != getattr(paper, key, None)
-            ]
+            own = dataset.folder.model_dump(exclude={"path", "text"}, exclude_none=True)
+            found += [f"{name} has its own {key}, {value}." for key, value in own.items() if paper]
         return found
 
 

@@ -23,4 +23,6 @@ def recognise(cases: Sequence[Case]) -> str | None:
         mask = f"{case.masks[0].parent.name}/{case.masks[0].stem}" if case.masks else "/"
         return bool(re.fullmatch(pattern, f"{mask}|{case.label}|{case.image.stem}", re.I))
 
-    return next((name for name, pattern in _PATTERNS.items() if all(matches(pattern, c) for c in cases)), None)
+    return next(
+        (name for name, pattern in _PATTERNS.items() if all(matches(pattern, c) for c in cases)), None
+    )

@@ -5,7 +5,6 @@ import gc
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 from etils import epath
 
 from medseg_jax import cluster
@@ -52,13 +51,12 @@ def run_study(source: str, out: PathLike, order: Order) -> Table:
     lines = planner.lines()
 
     # A seed at a time, so that the whole table has a first value early.
-    turns = [
-        (line, line.cells[i]) for i in range(len(settings.study.seeds)) for line in lines if line.cells
-    ]
+    turns = [(line, line.cells[i]) for i in range(len(settings.study.seeds)) for line in lines if line.cells]
     results = cluster.from_leader(lambda: _read_results(folder, [cell for _, cell in turns]))
     table = Table(epath.Path(source).stem, settings.study, lines, results)
     runs = {each.name for _, cell in turns for each in (cell.training, cell.training.start) if each}
-    say(f"Runs: {len(runs)}. Scores: {len({cell.path for _, cell in turns})}, of which {len(results)} are done.")
+    scores = {cell.path for _, cell in turns}
+    say(f"Runs: {len(runs)}. Scores: {len(scores)}, of which {len(results)} are done.")
     if order.dry_run:
         return table
 
@@ -66,7 +64,7 @@ def run_study(source: str, out: PathLike, order: Order) -> Table:
     cluster.from_leader(lambda: table.write(folder))
     for number, (line, cell) in enumerate(turns, start=1):
         if cell.path not in results:
-            _free_memory()
+            gc.collect()  # The last model lies in reference cycles.
             say(f"[{number}/{len(turns)}] {line.row.name}, {line.dataset}, seed {cell.training.recipe.seed}")
             results[cell.path] = _score(cell, folder)
             cluster.from_leader(lambda: table.write(folder))
@@ -93,7 +91,7 @@ def _train(training: Training, runs: epath.Path) -> Segmenter | None:
     changes: dict[str, Any] = {}
     if training.start:
         _train(training.start, runs)
-        _free_memory()
+        gc.collect()
         changes["init"] = str(runs / training.start.name)
     changes["data.folders"] = [dataset.entry() for dataset in training.datasets]
     segmenter, _ = train(override(training.recipe, changes), run, _bases(training))
@@ -127,9 +125,3 @@ def _bases(training: Training) -> dict[str, str]:
     """Where the pretrained models are now, which may not be where an earlier run found them."""
     model = training.recipe.model
     return {f"model.{key}": getattr(model, key) for key in model.BASES}
-
-
-def _free_memory() -> None:
-    # Compiled functions hold on to their models, which lie in reference cycles.
-    jax.clear_caches()
-    gc.collect()

@@ -27,8 +27,8 @@ class Settings:
     @classmethod
     def of(cls, source: str, overrides: Mapping[str, Any]) -> Self:
         changes = dict(overrides)
-        seeds = {"seeds": changes.pop(key) for key in ("seed", "seeds") if key in changes}
-        study = load_study(source, seeds)
+        seeds = changes.pop("seeds", changes.pop("seed", None))
+        study = load_study(source, {} if seeds is None else {"seeds": seeds})
         paper = load_recipe(load_recipe(study.recipe).model.family)
         recipe = changes.pop("recipe", None) or study.recipe
         if (family := load_recipe(recipe).model.family) != paper.model.family:
@@ -68,8 +68,8 @@ class Settings:
         return override(recipe, {"train.validate_every_epochs": recipe.train.epochs})
 
     def departures(self, row: Row) -> list[str]:
-        paper = override(self.paper, row.set)
-        found = _describe(self.recipe(row), paper)
+        recipe, paper = self.recipe(row), override(self.paper, row.set)
+        found = _describe(recipe, paper)
         if row.adapt:
             ours = self.adaptation(row)
             once = {"train.validate_every_epochs": ours.train.validate_every_epochs}

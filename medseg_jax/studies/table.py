@@ -107,7 +107,9 @@ class Table:
     def _notes(self) -> list[str]:
         cited = [line.row for line in self.lines if line.dataset in line.row.paper]
         notes = [f"The paper's figures are from {self.study.source}."] if cited and self.study.source else []
-        notes += [f"For {row.name}, the paper's figures are from {row.source}." for row in cited if row.source]
+        notes += [
+            f"For {row.name}, the paper's figures are from {row.source}." for row in cited if row.source
+        ]
         if "gflops" in self.study.costs:
             notes.append("Multiply-adds are for one image, and include the frozen layers.")
         notes += self.study.notes
