@@ -22,7 +22,7 @@ from medseg_jax.files import absolute
 from medseg_jax.models.protocol import Model, Preprocessing, stack
 from medseg_jax.models.registry import build_model, measure_model
 from medseg_jax.recipes import flatten, override
-from medseg_jax.settings import DataSettings, Folder, Recipe
+from medseg_jax.settings import DataSettings, Folder, Recipe, Section
 from medseg_jax.studies.datasets import Dataset, with_prompts, with_test_split
 from medseg_jax.studies.definition import Row
 from medseg_jax.studies.settings import UNIMPORTANT, Settings
@@ -75,6 +75,7 @@ class Planner:
             name for name in folders if (name in only if only else name not in self.study.unscored)
         ]
         self._read = functools.cache(self._read_uncached)
+        self._held: dict[Section, Model] = {}
         if unknown := [name for name in only if name not in folders]:
             raise UserError(
                 f"--only {unknown[0]} is not one of the data sets. {suggest(unknown[0], folders)}"
@@ -96,6 +97,7 @@ class Planner:
         lines = [
             line for each in zip(self.study.rows, departures, strict=True) for line in self._row_lines(*each)
         ]
+        self._held.clear()
         if not any(line.cells for line in lines):
             raise UserError(str(lines[0].absence))
         return sorted(lines, key=lambda line: self.targets.index(line.dataset))
@@ -110,8 +112,7 @@ class Planner:
         if len(absences) == len(needed):
             return lines
 
-        gc.collect()  # The last row's model lies in reference cycles.
-        model = build_model(recipe)
+        model = self._model(recipe)
         datasets = {n: self._read(n, recipe.data, model.preprocessing) for n in needed if n not in absences}
         scored = [datasets[name] for name in self.targets if name in datasets]
         asked = self._with_long_prompts(scored) if row.long_prompts else scored
@@ -135,6 +136,14 @@ class Planner:
             found = [*departures, *self._data_departures(target, sources)]
             lines.append(Line(row, target.name, cells, costs, found))
         return lines
+
+    def _model(self, recipe: Recipe) -> Model:
+        """Only one is held at a time, and rows that follow each other share it."""
+        if recipe.model not in self._held:
+            self._held.clear()
+            gc.collect()  # A model lies in reference cycles.
+            self._held[recipe.model] = build_model(recipe)
+        return self._held[recipe.model]
 
     def _absence(self, name: str, data: DataSettings) -> str | None:
         """Why a data set cannot be read at a row's level of prompts, if so."""
