@@ -1,12 +1,12 @@
 """What every layout is read into."""
 
 import dataclasses
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from etils import epath
 
 if TYPE_CHECKING:
-    from medseg_jax.data.layouts.prepared import Record
+    from medseg_jax.data.tfds_reading import Record
 
 SPLITS = ("train", "val", "test")
 SPLIT_NAMES = {
@@ -38,3 +38,6 @@ class Case:
     slice: int | None = None
     window: tuple[float, float] | None = None
     record: "Record | None" = None
+
+    def but(self, **changes: Any) -> "Case":
+        return dataclasses.replace(self, **changes)

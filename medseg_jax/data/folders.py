@@ -15,12 +15,18 @@ def read_folders(settings: DataSettings) -> list[list[Case]]:
 
 
 def with_words(recipe: Recipe, folders: Sequence[Sequence[Case]]) -> Recipe:
-    """Note the one word of each folder that sets β, σ or ℓ, so that the word alone finds them later."""
+    """Note in the recipe what prediction will need of each folder.
+
+    That is the one word of a folder that sets β, σ or ℓ, so that the word alone finds them later, and the
+    window that a TFDS data set was prepared with.
+    """
     entries = [folder.model_dump() for folder in recipe.data.folders]
     for entry, cases in zip(entries, folders, strict=True):
         words = {prompt for case in cases for prompt in case.prompts}
         if len(words) == 1 and any(value is not None for value in cases[0].bottleneck):
             entry["text"] = words.pop()
+        if cases[0].record and cases[0].window != recipe.data.window:
+            entry["window"] = cases[0].window
     return override(recipe, {"data.folders": entries})
 
 

@@ -7,7 +7,7 @@ import unicodedata
 
 from etils import epath
 
-from medseg_jax.data.images import is_image
+from medseg_jax.data.images import is_image, stem_of
 from medseg_jax.errors import UserError
 
 
@@ -16,7 +16,11 @@ def fold(name: str) -> str:
 
 
 def children(folder: epath.Path | None) -> list[epath.Path]:
-    return sorted(folder.iterdir()) if folder is not None and folder.is_dir() else []
+    return sorted(folder.iterdir(), key=str) if folder is not None and folder.is_dir() else []
+
+
+def images_in(folder: epath.Path | None) -> list[epath.Path]:
+    return list(filter(is_image, children(folder)))
 
 
 def child(folder: epath.Path | None, *names: str) -> epath.Path | None:
@@ -37,7 +41,7 @@ class ImageFinder:
         parent, base = posixpath.split(name.replace("\\", "/"))
         for folder in filter(None, folders):
             matches = self._index(self._descend(folder, parent)).get(fold(base), [])
-            matches = [path for path in matches if base in (path.name, path.stem)] or matches
+            matches = [path for path in matches if base in (path.name, stem_of(path))] or matches
             if len(matches) > 1:
                 raise UserError(
                     f"{name} could be {matches[0]} or {matches[1]}. Remove one, or name it in full."
@@ -56,7 +60,7 @@ class ImageFinder:
 
 def _index_images(folder: epath.Path) -> dict[str, list[epath.Path]]:
     index = collections.defaultdict(list)
-    for path in filter(is_image, children(folder)):
-        index[fold(path.name)].append(path)
-        index[fold(path.stem)].append(path)
+    for path in images_in(folder):
+        for name in {fold(path.name), fold(stem_of(path))}:
+            index[name].append(path)
     return index

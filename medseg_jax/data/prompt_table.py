@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from etils import epath
 
+from medseg_jax.data.images import stem_of
 from medseg_jax.data.lookup import fold
-from medseg_jax.data.tables import clean_text, read_table
+from medseg_jax.data.tables import read_table
 from medseg_jax.errors import UserError
 
 
@@ -22,7 +23,7 @@ def prompts_from_table(table: epath.Path, images: Sequence[epath.Path]) -> dict[
     for image in images:
         endings = [posixpath.join(*image.parts[start:]) for start in range(len(image.parts))]
         # QaTa-COV19's tables name the mask.
-        names = map(fold, [*endings, image.stem, f"mask_{image.name}"])
+        names = map(fold, [*endings, stem_of(image), f"mask_{image.name}"])
         if (name := next((name for name in names if name in rows), None)) is None:
             raise UserError(f"{table} has no row for {image}. Add one, or leave the image out.")
         if claimed.setdefault(name, image) != image:
@@ -30,7 +31,7 @@ def prompts_from_table(table: epath.Path, images: Sequence[epath.Path]) -> dict[
                 f"{rows[name][0].where} could mean {claimed[name]} or {image}. Give its folder too."
             )
         for row in rows[name]:
-            if not row.cells.get("text"):
+            if not row.prompts:
                 raise UserError(f"{row.where} has no prompt. Put one in the column `text`.")
-        prompts[image] = list(dict.fromkeys(clean_text(row.cells["text"]) for row in rows[name]))
+        prompts[image] = list(dict.fromkeys(row.prompts[0] for row in rows[name]))
     return prompts

@@ -13,10 +13,14 @@ from etils import epath
 
 from medseg_jax.data.case import SPLIT_NAMES
 from medseg_jax.data.images import IMAGE_SUFFIXES
+from medseg_jax.data.json_tables import json_grid
+from medseg_jax.data.problems import Problems
 from medseg_jax.errors import UserError
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx")
+TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".json", ".jsonl")
 MAX_TABLE_BYTES = 500_000_000
+# Far beyond any text encoder's length, so that a vast prompt is refused before it is tokenised.
+MAX_PROMPT_CHARACTERS = 20_000
 _MAX_TITLE_ROWS = 50
 # Each column's accepted headings, in lower case and without spaces or punctuation.
 _HEADINGS = {
@@ -44,12 +48,24 @@ class NoHeaderError(UserError):
     """The file has no header with an image column, so it is some other table."""
 
 
+class NotATableError(NoHeaderError):
+    """JSON of another shape, such as the boxes that come with Kvasir-SEG."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Row:
     """`cells` has a key for each known column of the table; `where` names the row in messages."""
 
     where: str
     cells: dict[str, str]
+
+    @property
+    def prompts(self) -> tuple[str, ...]:
+        return (text,) if (text := clean_prompt(self.cells.get("text", ""), self.where)) else ()
+
+    @property
+    def patient(self) -> str | None:
+        return clean_text(self.cells.get("patient", "")).casefold() or None
 
 
 def is_table(path: epath.Path) -> bool:
@@ -62,52 +78,80 @@ def clean_text(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
-def read_table(path: epath.Path) -> list[Row]:
+def clean_prompt(text: str, where: str) -> str:
+    if len(text) > MAX_PROMPT_CHARACTERS:
+        raise UserError(
+            f"{where}: the prompt is longer than {MAX_PROMPT_CHARACTERS:,} characters. Shorten it."
+        )
+    return clean_text(text)
+
+
+def read_table(path: epath.Path, problems: Problems | None = None) -> list[Row]:
     """The rows below the first one that has an image column and another known one."""
     if not path.is_file():
         raise UserError(f"The table {path} does not exist.")
-    if path.stat().length > MAX_TABLE_BYTES:
-        raise UserError(f"{path} is larger than {MAX_TABLE_BYTES // 10**6} MB. Split it into several.")
-    for grid in _sheets(path) if path.suffix.lower() == ".xlsx" else _delimited(path):
-        lines = enumerate(grid, start=1)
+    _limit_size(path, path.stat().length)
+    for lines in _grids(path):
         for _, cells in itertools.islice(lines, _MAX_TITLE_ROWS):
-            columns = [_COLUMNS.get(re.sub(r"[\W_]", "", cell).lower()) for cell in cells]
+            columns = list(map(_column_of, cells))
             if "image" in columns and len(set(columns) - {None}) > 1:
-                return _rows(path, cells, columns, lines)
+                return _rows(path, cells, columns, lines, problems or Problems())
     raise NoHeaderError(
         f"{path} has no header row. It needs a column `image`, with `text` or `mask` or both."
     )
 
 
+def _column_of(heading: str) -> str | None:
+    return _COLUMNS.get(re.sub(r"[\W_]", "", heading).lower())
+
+
+def _limit_size(path: epath.Path, size: int) -> None:
+    if size > MAX_TABLE_BYTES:
+        raise UserError(f"{path} holds more than {MAX_TABLE_BYTES // 10**6} MB. Split it into several.")
+
+
+def _grids(path: epath.Path) -> Iterator[Iterator[tuple[int, list[str]]]]:
+    """Each way to read the file, as numbered rows."""
+    if (suffix := path.suffix.lower()) in (".json", ".jsonl"):
+        if not (grid := json_grid(path, lambda heading: _column_of(heading) is not None)):
+            raise NotATableError(f"{path} is no table. It needs a list of objects with `image` and `text`.")
+        yield iter(grid)
+    else:
+        yield from (enumerate(g, start=1) for g in (_sheets(path) if suffix == ".xlsx" else _delimited(path)))
+
+
 def _rows(
-    path: epath.Path, header: list[str], columns: list[str | None], lines: Iterable[tuple[int, list[str]]]
+    path: epath.Path,
+    header: list[str],
+    columns: list[str | None],
+    lines: Iterable[tuple[int, list[str]]],
+    problems: Problems,
 ) -> list[Row]:
     width = max(index for index, heading in enumerate(header) if heading.strip()) + 1
-    body = {}
+    body = []
     for number, cells in lines:
         where, cells = f"{path}, row {number}", [cell.strip() for cell in cells]
         if any(cells[width:]):
-            raise UserError(f"{where} has more cells than the header. Quote text that holds the separator.")
-        if any(cells) and cells != [heading.strip() for heading in header]:
-            body[where] = cells + [""] * (width - len(cells))
+            problems.report(f"{where} has more cells than the header. Quote text that holds the separator.")
+        elif any(cells) and cells != [heading.strip() for heading in header]:
+            body.append((where, cells + [""] * (width - len(cells))))
     if not body:
         raise UserError(f"{path} has no rows below its header.")
 
     columns = columns[:width]
     for index in range(width):
         columns[index] = columns[index] or _recognise(
-            header[index], [cells[index] for cells in body.values()], columns
+            header[index], [cells[index] for _, cells in body], columns
         )
     for column in _HEADINGS:
         if len(rivals := [h for h, c in zip(header, columns, strict=False) if c == column]) > 1:
             raise UserError(f"{path} has several {column} columns ({', '.join(rivals)}). Remove all but one.")
     rows = [
-        Row(where, {c: cell for c, cell in zip(columns, cells, strict=False) if c})
-        for where, cells in body.items()
+        Row(where, {c: cell for c, cell in zip(columns, cells, strict=False) if c}) for where, cells in body
     ]
-    if nameless := next((row for row in rows if not row.cells["image"]), None):
-        raise UserError(f"{nameless.where} names no image. Fill it in or delete the row.")
-    return rows
+    for nameless in (row for row in rows if not row.cells["image"]):
+        problems.report(f"{nameless.where} names no image. Fill it in or delete the row.")
+    return [row for row in rows if row.cells["image"]]
 
 
 def _recognise(heading: str, cells: Sequence[str], named: Sequence[str | None]) -> str | None:
@@ -137,7 +181,10 @@ def _split(path: epath.Path, text: str, separator: str) -> Iterator[list[str]]:
     try:
         for cells in reader:
             # A quote that never closes swallows the rows after it.
-            if any(re.search(rf"[\r\n].*\.(png|jpe?g|tiff?|bmp)\"?[{separator}]", c, re.I) for c in cells):
+            if any(
+                re.search(rf"[\r\n].*\.(png|jpe?g|tiff?|bmp|dcm|nii|gz)\"?[{separator}]", c, re.I)
+                for c in cells
+            ):
                 raise UserError(f"{path} has an unclosed quotation mark before line {reader.line_num}.")
             yield cells
     except csv.Error as error:
@@ -151,7 +198,9 @@ def _sheets(path: epath.Path) -> Iterator[Iterator[list[str]]]:
         return ["" if cell is None else str(cell) for cell in cells]
 
     try:
-        workbook = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
+        content = io.BytesIO(path.read_bytes())
+        _limit_size(path, sum(member.file_size for member in zipfile.ZipFile(content).infolist()))
+        workbook = openpyxl.load_workbook(content, read_only=True, data_only=True)
     except (zipfile.BadZipFile, KeyError, OSError) as error:
         raise UserError(f"{path} is not an Excel workbook ({error}). Save it again as XLSX.") from error
     for sheet in workbook.worksheets:

@@ -2,62 +2,83 @@
 
 import dataclasses
 
+from etils import epath
+
 from medseg_jax.data.case import Case
 from medseg_jax.data.layouts.busi import read_busi
 from medseg_jax.data.layouts.chest_ct import read_chest_ct
+from medseg_jax.data.layouts.completion import complete
 from medseg_jax.data.layouts.covid_qu_ex import read_covid_qu_ex
-from medseg_jax.data.layouts.folders import MAP_FOLDER, attribution_of, read_paired_folders
+from medseg_jax.data.layouts.folders import read_paired_folders
 from medseg_jax.data.layouts.isic import read_isic
+from medseg_jax.data.layouts.lvit import read_lvit
 from medseg_jax.data.layouts.medvlsm import read_medvlsm
 from medseg_jax.data.layouts.options import Options
+from medseg_jax.data.layouts.prepared import read_prepared
 from medseg_jax.data.layouts.qata import read_qata
 from medseg_jax.data.layouts.split_folders import read_split_folders
 from medseg_jax.data.layouts.table import read_table_of_cases
-from medseg_jax.data.lookup import ImageFinder
-from medseg_jax.data.tables import clean_text
+from medseg_jax.data.lookup import children
+from medseg_jax.data.problems import Problems
+from medseg_jax.data.tables import clean_prompt
 from medseg_jax.errors import UserError
 from medseg_jax.files import absolute
 from medseg_jax.settings import DataSettings, Folder
 
 # The most specific first. Each finds no cases in a folder that is not its own.
-_READERS = (
-    read_medvlsm,
-    read_qata,
-    read_covid_qu_ex,
-    read_chest_ct,
-    read_table_of_cases,
-    read_split_folders,
-    read_busi,
-    read_isic,
-    read_paired_folders,
-)
+_READERS = {
+    "medvlsm": read_medvlsm,
+    "LViT": read_lvit,
+    "QaTa-COV19 or Ariadne's Thread": read_qata,
+    "COVID-QU-Ex": read_covid_qu_ex,
+    "chest CT": read_chest_ct,
+    "table": read_table_of_cases,
+    "a folder per split": read_split_folders,
+    "BUSI": read_busi,
+    "ISIC": read_isic,
+    "images and masks": read_paired_folders,
+    "TFDS": read_prepared,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class DataSet:
+    layout: str
+    cases: list[Case]
 
 
 def read_cases(folder: Folder, defaults: DataSettings) -> list[Case]:
+    return read_data_set(folder, defaults, Problems()).cases
+
+
+def read_data_set(folder: Folder, defaults: DataSettings, problems: Problems) -> DataSet:
     root = absolute(folder.path)
     if not root.exists():
         raise UserError(f"The data folder {root} does not exist.")
-    options = Options(folder.prompts or defaults.prompts, folder.label or defaults.label)
-    cases = next(filter(None, (read(root, options) for read in _READERS)), None)
-    if cases is None:
-        raise UserError(
-            f"{root} holds no data set. It needs a table (CSV, TSV or XLSX) with the columns image, mask and "
-            "text, or the folders images/ and masks/, or one of the published layouts in docs/data.md."
-        )
+    options = Options(
+        folder.prompts or defaults.prompts,
+        folder.label or defaults.label,
+        folder.window or defaults.window,
+        problems,
+    )
+    found = _recognise(root, options)
+    cases = found.cases if found.layout == "TFDS" else complete(found.cases, root, options)
     text = defaults.text if folder.text is None else folder.text
-    finder = ImageFinder()
-    cases = [
-        dataclasses.replace(
-            case,
-            prompts=case.prompts if text is None else (clean_text(text),),
-            attribution=attribution_of(case.image, finder),
-            bottleneck=(folder.beta, folder.sigma, folder.layer),
-        )
-        for case in cases
-    ]
-    with_maps = {case.image.parent for case in cases if case.attribution}
-    if lacking := [case.image for case in cases if not case.attribution and case.image.parent in with_maps]:
-        raise UserError(
-            f"{lacking[0]} has no map of the same name in {lacking[0].parent.parent / MAP_FOLDER}."
-        )
-    return cases
+    prompts = None if text is None else (clean_prompt(text, "data.text"),)
+    bottleneck = (folder.beta, folder.sigma, folder.layer)
+    return DataSet(found.layout, [c.but(prompts=prompts or c.prompts, bottleneck=bottleneck) for c in cases])
+
+
+def _recognise(root: epath.Path, options: Options) -> DataSet:
+    # A prepared data set's own JSON files are no tables.
+    for layout in ["TFDS"] if (root / "dataset_info.json").exists() else _READERS:
+        if (cases := _READERS[layout](root, options)) or options.problems.found:
+            return DataSet(layout, cases or [])
+    inner = [path for path in children(root) if not path.name.startswith((".", "__MACOSX")) and path.is_dir()]
+    if len(inner) == 1:  # Unpacking an archive often adds a folder around it.
+        return _recognise(inner[0], options)
+    hint = f" If each of its folders is one, name one, such as {inner[0]}." if inner else ""
+    raise UserError(
+        f"{root} holds no data set. It needs a table (CSV, TSV, XLSX or JSON) with the columns image, mask "
+        f"and text, or the folders images/ and masks/, or a published layout from docs/data.md.{hint}"
+    )

@@ -6,28 +6,30 @@ import re
 from etils import epath
 
 from medseg_jax.data.case import Case
-from medseg_jax.data.images import is_image
 from medseg_jax.data.layouts.options import Options
-from medseg_jax.data.lookup import child, children
-from medseg_jax.errors import UserError
+from medseg_jax.data.lookup import child, images_in
 
 DIAGNOSES = ("benign", "malignant", "normal")
+WORD = "tumor"
 
 
 def read_busi(root: epath.Path, options: Options) -> list[Case]:
-    """Cases without prompts, named as medvlsm names them: `benign (12).png` is `12_benign`."""
+    """Cases named as medvlsm names them: `benign (12).png` is `12_benign`."""
     root = child(root, "Dataset_BUSI_with_GT") or root
     cases = []
     for diagnosis in DIAGNOSES:
         images, masks = {}, collections.defaultdict(list)
-        for path in filter(is_image, children(child(root, diagnosis))):
+        for path in images_in(child(root, diagnosis)):
             if match := re.fullmatch(rf"{diagnosis} \((\d+)\)(_mask(_\d+)?)?", path.stem, re.I):
                 if match[2]:
                     masks[match[1]].append(path)
                 else:
                     images[match[1]] = path
         for number, image in images.items():
-            if not masks[number]:
-                raise UserError(f"{image} has no mask. Restore {image.stem}_mask.png beside it.")
-            cases.append(Case(f"{number}_{diagnosis}", image, tuple(masks[number]), label=options.label))
+            if own := tuple(masks.pop(number, ())):
+                cases.append(Case(f"{number}_{diagnosis}", image, own, (WORD,), label=options.label))
+            else:
+                options.problems.report(f"{image} has no mask. Restore {image.stem}_mask.png beside it.")
+        for orphans in masks.values():
+            options.problems.remark(f"{orphans[0]} has no image beside it, so it is left out.")
     return cases

@@ -3,16 +3,15 @@
 from etils import epath
 
 from medseg_jax.data.case import SPLITS, Case
-from medseg_jax.data.images import is_image
-from medseg_jax.data.layouts.folders import mask_of
+from medseg_jax.data.layouts.folders import pair_up
 from medseg_jax.data.layouts.options import Options
-from medseg_jax.data.lookup import ImageFinder, child, children
+from medseg_jax.data.lookup import child
 from medseg_jax.errors import UserError
 
 
 def read_covid_qu_ex(root: epath.Path, options: Options) -> list[Case]:
     """`data.label` is `lung`, unless it is set to `infection`."""
-    word, finder, cases = (options.label or "lung").lower(), ImageFinder(), []
+    word, cases = (options.label or "lung").lower(), []
     while nested := child(root, f"{word} segmentation data"):
         root = nested
     for split in SPLITS:
@@ -21,8 +20,6 @@ def read_covid_qu_ex(root: epath.Path, options: Options) -> list[Case]:
                 continue
             if (masks := child(folder, f"{word} masks")) is None:
                 raise UserError(f"{folder} has no {word} masks. Set data.label to lung or infection.")
-            images = filter(is_image, children(child(folder, "images")))
-            cases += [
-                Case(image.stem, image, (mask_of(image, masks, finder),), (word,), split) for image in images
-            ]
+            paired = pair_up(child(folder, "images"), masks, options)
+            cases += [case.but(prompts=(word,), split=split, label=None) for case in paired]
     return cases

@@ -5,11 +5,9 @@ import re
 from etils import epath
 
 from medseg_jax.data.case import Case
-from medseg_jax.data.images import is_image
 from medseg_jax.data.layouts.folders import MAP_FOLDER
 from medseg_jax.data.layouts.options import Options
-from medseg_jax.data.lookup import children
-from medseg_jax.errors import UserError
+from medseg_jax.data.lookup import children, images_in
 
 _SPLIT_WORDS = {"train": "train", "valid": "val", "test": "test"}
 
@@ -23,18 +21,23 @@ def read_isic(root: epath.Path, options: Options) -> list[Case]:
     masks: dict[str, epath.Path] = {}
     for folder in folders:
         holds_masks = re.search("mask|label|truth", folder.name, re.I)
-        for path in filter(is_image, children(folder)):
+        for path in images_in(folder):
             if match := re.fullmatch(r"(ISIC_\d+)(_segmentation)?", path.stem, re.I):
                 found = masks if match[2] or holds_masks else images
                 if found.setdefault(match[1].upper(), path) != path:
-                    raise UserError(
+                    options.problems.report(
                         f"{path} repeats {found[match[1].upper()]}. Keep one edition of ISIC in a folder."
                     )
 
     cases = []
     for name, image in images.items():
         if name not in masks:
-            raise UserError(f"{image} has no mask. {root} needs a folder with {name}_segmentation.png.")
+            options.problems.report(
+                f"{image} has no mask. {root} needs a folder with {name}_segmentation.png."
+            )
+            continue
         split = next((s for word, s in _SPLIT_WORDS.items() if word in image.parent.name.lower()), None)
         cases.append(Case(name, image, (masks[name],), ("skin melanoma",), split, label=options.label))
+    for name in sorted(masks.keys() - images.keys()) if images else ():
+        options.problems.remark(f"{masks[name]} has no image, so it is left out.")
     return cases

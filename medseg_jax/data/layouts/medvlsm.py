@@ -5,7 +5,7 @@ import json
 from etils import epath
 
 from medseg_jax.data.case import SPLITS, Case
-from medseg_jax.data.layouts.busi import DIAGNOSES, read_busi
+from medseg_jax.data.layouts.busi import DIAGNOSES, WORD, read_busi
 from medseg_jax.data.layouts.options import Options
 from medseg_jax.data.lookup import ImageFinder, child
 from medseg_jax.errors import UserError
@@ -25,12 +25,10 @@ def read_medvlsm(root: epath.Path, options: Options) -> list[Case] | None:
         if key not in entry["prompts"]:
             raise UserError(f"{file} has no prompt {key} for {name}. Choose another data.prompts.")
         # BUSI's shortest prompt says whether there is a tumor, which a word must not.
-        wordings = "tumor" if options.level == "word" and name.endswith(DIAGNOSES) else entry["prompts"][key]
+        wordings = WORD if options.level == "word" and name.endswith(DIAGNOSES) else entry["prompts"][key]
         prompts = (wordings,) if isinstance(wordings, str) else tuple(wordings)
         if name in published:
-            return Case(
-                name, published[name].image, published[name].masks, prompts, split, label=options.label
-            )
+            return published[name].but(prompts=prompts, split=split)
         image, mask = finder.find(entry["img_name"], images), finder.find(entry["mask_name"], masks)
         if image is None or mask is None:
             raise UserError(f"{file} lists {name}, whose {'mask' if image else 'image'} is not in {root}.")
@@ -40,7 +38,9 @@ def read_medvlsm(root: epath.Path, options: Options) -> list[Case] | None:
     for split in SPLITS:
         if file := child(annotations, f"{split}.json"):
             try:
-                cases += [to_case(entry, split, file) for entry in json.loads(file.read_bytes())]
+                for entry in json.loads(file.read_bytes()):
+                    with options.problems.skipping():
+                        cases.append(to_case(entry, split, file))
             except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
                 raise UserError(f"{file} is not a list of medvlsm annotations ({error!r}).") from error
     return cases

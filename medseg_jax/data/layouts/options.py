@@ -4,15 +4,19 @@ import dataclasses
 
 from etils import epath
 
+from medseg_jax.data.intensity import Window
+from medseg_jax.data.problems import Problems
 from medseg_jax.errors import UserError
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The settings `data.prompts` and `data.label`."""
+    """The settings `data.prompts`, `data.label` and `data.window`, and where a bad file or row is reported."""
 
     level: str
     label: str | None
+    window: Window | None
+    problems: Problems
 
     def require_level(self, root: epath.Path, *levels: str) -> None:
         if self.level not in levels:

@@ -1,38 +1,75 @@
-"""QaTa-COV19, with LViT's prompts in `prompt/`."""
+"""QaTa-COV19 as its publisher ships it, and any data set in the layout of Ariadne's Thread."""
 
 import re
 
 from etils import epath
 
 from medseg_jax.data.case import SPLITS, Case
+from medseg_jax.data.images import stem_of
+from medseg_jax.data.layouts.folders import pair_up, remark_on_unused
 from medseg_jax.data.layouts.options import Options
 from medseg_jax.data.lookup import ImageFinder, child
-from medseg_jax.data.tables import TABLE_SUFFIXES, clean_text, read_table
+from medseg_jax.data.tables import TABLE_SUFFIXES, read_table
 from medseg_jax.errors import UserError
+
+_QATA_NAME = re.compile(r"covid_\d+|(sub-S\d+)_.*", re.I)
 
 
 def read_qata(root: epath.Path, options: Options) -> list[Case]:
-    finder, cases = ImageFinder(), []
+    """A folder per split with `Images` and `Ground-truths` or `GTs`, and any prompts in `prompt/`."""
+    for name in ("QaTa-COV19", "QaTa-COV19-v2"):
+        root = child(root, name) or root
+    tables, cases = child(root, "prompt", "prompts"), []
     for split in SPLITS:
         folder = child(root, f"{split} set", split)
         images, masks = child(folder, "images"), child(folder, "ground-truths", "gts")
         if images is None or masks is None:
             continue
-        table = child(child(root, "prompt"), *(split + suffix for suffix in TABLE_SUFFIXES))
-        if table is None:
-            raise UserError(f"{folder} has no prompts. Put their table at {root / 'prompt' / split}.csv.")
-        options.require_level(root, "full", "part_a", "word")
+        if tables is None:
+            # Other data in such folders may have a table beside them, which another reader finds.
+            if child(root, f"{split} set"):
+                cases += [case.but(split=split) for case in pair_up(images, masks, options)]
+        elif table := child(tables, *(split + suffix for suffix in TABLE_SUFFIXES)):
+            cases += _listed(table, images, masks, split, options)
+        else:
+            options.problems.report(f"{folder} has no prompts. Put their table at {tables / split}.csv.")
+    return at_level(cases, root, options, has_sentences=tables is not None)
 
-        for row in read_table(table):
+
+def at_level(cases: list[Case], root: epath.Path, options: Options, has_sentences: bool) -> list[Case]:
+    """With QaTa-COV19's shorter prompts and its patients, if the names are that data set's."""
+    if not cases:
+        return []
+    matches = [_QATA_NAME.fullmatch(case.name) for case in cases]
+    if 2 * sum(map(bool, matches)) <= len(cases):
+        options.require_level(root, "full", "word")
+        return cases
+    options.require_level(root, "full", "part_a", "word")
+
+    def prompts(case: Case) -> tuple[str, ...]:
+        if options.level == "word" or not has_sentences:
+            return ("infection",)
+        clauses = 2 if options.level == "part_a" else None
+        return tuple(",".join(text.split(",")[:clauses]) for text in case.prompts)
+
+    return [
+        case.but(prompts=prompts(case), patient=case.patient or (match and match[1]))
+        for case, match in zip(cases, matches, strict=True)
+    ]
+
+
+def _listed(
+    table: epath.Path, images: epath.Path, masks: epath.Path, split: str, options: Options
+) -> list[Case]:
+    finder, cases = ImageFinder(), []
+    for row in read_table(table, options.problems):
+        with options.problems.skipping():
             # The table names the mask.
             name = re.sub("^mask_", "", row.cells["image"], flags=re.I)
-            image, mask = finder.find(name, images), finder.find(f"mask_{name}", masks)
+            image = finder.find(name, images) or finder.find(stem_of(epath.Path(name)), images)
+            mask = finder.find(f"mask_{name}", masks) or finder.find(name, masks)
             if image is None or mask is None:
                 raise UserError(f"{row.where}: {name} is not in {masks if image else images}.")
-            text = clean_text(row.cells.get("text", ""))
-            text = {"full": text, "part_a": ",".join(text.split(",")[:2]), "word": "infection"}[options.level]
-            prompts, patient = (text,) if text else (), re.match(r"sub-[^_]+", image.name)
-            cases.append(
-                Case(image.stem, image, (mask,), prompts, split, patient and patient[0], options.label)
-            )
+            cases.append(Case(stem_of(image), image, (mask,), row.prompts, split, row.patient, options.label))
+    remark_on_unused(images, cases, f"has no usable row in {table.name}", options)
     return cases

@@ -3,18 +3,19 @@
 from etils import epath
 
 from medseg_jax.data.case import SPLIT_NAMES, Case
-from medseg_jax.data.layouts.folders import IMAGE_FOLDERS, MASK_FOLDERS, mask_of
+from medseg_jax.data.images import stem_of
+from medseg_jax.data.layouts.folders import IMAGE_FOLDERS, MASK_FOLDERS, masks_of, remark_on_unused
 from medseg_jax.data.layouts.options import Options
 from medseg_jax.data.lookup import ImageFinder, child, children
-from medseg_jax.data.tables import NoHeaderError, Row, clean_text, is_table, read_table
+from medseg_jax.data.tables import NoHeaderError, NotATableError, Row, is_table, read_table
 from medseg_jax.errors import UserError
 
 
 def read_table_of_cases(root: epath.Path, options: Options) -> list[Case] | None:
     """`root` is the table, or the folder that holds it."""
     if root.is_file() and not is_table(root):
-        raise UserError(f"{root} is neither a folder nor a table (CSV, TSV or XLSX).")
-    rows = read_table(root) if root.is_file() else _only_table(root)
+        raise UserError(f"{root} is neither a folder nor a table (CSV, TSV, XLSX or JSON).")
+    rows = read_table(root, options.problems) if root.is_file() else _only_table(root, options)
     if rows is None:
         return None
     options.require_level(root, "full", "word")
@@ -30,33 +31,29 @@ def read_table_of_cases(root: epath.Path, options: Options) -> list[Case] | None
 
     cases = []
     for row in rows:
-        image = locate(row, "image", images)
-        mask = locate(row, "mask", masks) if "mask" in row.cells else mask_of(image, masks, finder)
-        if mask == image:
-            raise UserError(f"{row.where}: the image and the mask are the same file, {image}.")
-        text, patient = clean_text(row.cells.get("text", "")), row.cells.get("patient", "").casefold()
-        cases.append(
-            Case(
-                image.stem,
-                image,
-                (mask,),
-                (text,) if text else (),
-                _split(row),
-                patient or None,
-                options.label,
+        with options.problems.skipping():
+            image = locate(row, "image", images)
+            own = (locate(row, "mask", masks),) if "mask" in row.cells else masks_of(image, masks, finder)
+            if image in own:
+                raise UserError(f"{row.where}: the image and the mask are the same file, {image}.")
+            cases.append(
+                Case(stem_of(image), image, own, row.prompts, _split(row), row.patient, options.label)
             )
-        )
+    if root.is_dir():
+        remark_on_unused(images, cases, "has no usable row in the table", options)
     return cases
 
 
-def _only_table(root: epath.Path) -> list[Row] | None:
+def _only_table(root: epath.Path, options: Options) -> list[Row] | None:
     """Tables without an image column are passed over, unless no other has one."""
     tables, refusals = {}, []
     for path in filter(is_table, children(root)):
         try:
-            tables[path.name] = read_table(path)
+            tables[path.name] = read_table(path, options.problems)
         except NoHeaderError as refusal:
-            refusals.append(refusal)
+            # ISIC ships tables of diagnoses.
+            if not isinstance(refusal, NotATableError) and not path.name.startswith(("ISIC", "ISBI")):
+                refusals.append(refusal)
     if len(tables) > 1:
         raise UserError(f"{root} holds several tables ({', '.join(tables)}). Give --data the one to use.")
     if refusals and not tables:

@@ -1,0 +1,231 @@
+"""The cases of a TFDS data set, read without TensorFlow."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow_datasets as tfds
+from etils import epath
+from tensorflow_datasets.core import example_parser
+
+from medseg_jax.array_cache import fingerprint
+from medseg_jax.data.case import SPLIT_NAMES, Case
+from medseg_jax.data.images import Picture, Spacing, array_to_rgb, decode_picture, open_upright
+from medseg_jax.data.layouts.options import Options
+from medseg_jax.data.masks import select_pixels, select_values
+from medseg_jax.data.samples import Sample, require_size
+from medseg_jax.data.tables import clean_prompt
+from medseg_jax.data.threads import in_threads
+from medseg_jax.errors import UserError
+from medseg_jax.files import read_versioned_json
+
+# Beside the records of our own data sets: all but the pixels, so that listing them reads no image.
+INDEX_FILE, INDEX_VERSION = "medseg.json", 1
+UNSPLIT = "unsplit"
+# The features that may play each role, the likeliest first.
+_ARRAYS = {
+    "image": ("image", "img", "scan"),
+    "mask": ("mask", "segmentation_mask", "segmentation", "label", "labels", "annotation", "ground_truth"),
+    "attribution": ("attribution",),
+}
+_WORDS = {
+    "text": ("text", "prompt", "prompts", "caption", "description", "report"),
+    "name": ("name", "file_name", "filename", "image/filename", "image_id", "id"),
+    "patient": ("patient", "patient_id", "subject", "subject_id"),
+}
+
+
+class Split:
+    """One split's records, by the roles of their features. Images stay encoded."""
+
+    def __init__(self, builder: tfds.core.DatasetBuilder, name: str) -> None:
+        self._features = builder.info.features
+        features = self._features if isinstance(self._features, tfds.features.FeaturesDict) else {}
+        keys = {key.lower(): key for key in features}
+        arrays = {k: key for k, key in keys.items() if _is_picture(features[key])}
+        self._roles = {
+            role: pool[found[0]]
+            for roles, pool in ((_ARRAYS, arrays), (_WORDS, keys))
+            for role, names in roles.items()
+            if (found := [name for name in names if name in pool])
+        }
+        if not {"image", "mask"} <= self._roles.keys():
+            raise UserError(
+                f"{builder.data_path} has the features {', '.join(keys.values())}. It needs an `image` and a "
+                "`mask`, each an image or an array."
+            )
+        specifications = self._features.get_serialized_info()
+        self._parser = example_parser.ExampleParserNp({k: specifications[k] for k in self._roles.values()})
+        self._records = _raw_records(builder, name)
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __getitem__(self, row: int) -> dict[str, Any]:
+        parsed = self._parser.parse_example(self._records[row])
+        return {role: self._decode(self._features[key], parsed[key]) for role, key in self._roles.items()}
+
+    @staticmethod
+    def _decode(feature: tfds.features.FeatureConnector, value: Any) -> Any:
+        # Our own decoder keeps palettes and 16 bits. TFDS packs floats into the four channels of a PNG.
+        if isinstance(feature, tfds.features.Image) and feature.np_dtype != np.float32:
+            return value
+        if isinstance(feature, tfds.features.ClassLabel):
+            return feature.int2str(value)
+        return feature.decode_example_np(value) if _is_picture(feature) else value
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Record:
+    """`label` selects from the stored mask; ours are binary already."""
+
+    split: Split
+    row: int
+    digests: tuple[str, str]
+    label: str | None = None
+    spacing: Spacing | None = None
+
+    def read(self, case: Case) -> Sample:
+        values, path = self.split[self.row], case.image
+
+        def picture(value: bytes | np.ndarray) -> Picture:
+            if isinstance(value, bytes):
+                return decode_picture(value, path, case.window)
+            return Picture(array_to_rgb(value, case.window), deep=value.dtype != np.uint8)
+
+        if isinstance(mask := values["mask"], bytes):
+            truth = select_pixels(open_upright(mask, path), path, self.label)
+        else:
+            truth = select_values(mask, path, self.label)
+        image = picture(values["image"])._replace(spacing=self.spacing)
+        require_size(path / "mask", truth.shape, path, image.image.size[::-1])
+        return Sample(image, truth, picture(values["attribution"]).image if case.attribution else None)
+
+
+def read_cases(folder: epath.Path, options: Options) -> list[Case]:
+    try:
+        builder = tfds.builder_from_directory(folder)
+    except Exception as error:  # TFDS has no error of its own for this.
+        raise UserError(f"{folder} is not a TFDS data set that can be read ({error}).") from error
+    splits = {name: Split(builder, name) for name in builder.info.splits}
+    if (folder / INDEX_FILE).exists():
+        return _indexed_cases(folder, splits, options)
+    options.require_level(folder, "full", "word")
+    cases = []
+    for name, split in splits.items():
+        word = re.match("[a-z]*", name.lower())
+        role = SPLIT_NAMES.get(word[0] if word else "")
+        if role is None and len(splits) > 1:
+            raise UserError(f"{folder} has the split {name}. Only train, validation and test are understood.")
+        read = functools.partial(_foreign_case, folder / name, split, role, options)
+        cases += in_threads(read, range(len(split)))
+    return cases
+
+
+def _indexed_cases(folder: epath.Path, splits: dict[str, Split], options: Options) -> list[Case]:
+    index = read_versioned_json(folder / INDEX_FILE, INDEX_VERSION)
+    window = index["window"] and tuple(index["window"])
+    for key, asked, fixed in (
+        ("label", options.label, index["label"]),
+        ("window", options.window if index["deep"] else None, window),
+    ):
+        if asked is not None and asked != fixed:
+            raise UserError(
+                f"data.{key} is {asked}, but {folder} was prepared with {fixed or 'none'}. "
+                f"Prepare it again with that data.{key}."
+            )
+    options.require_level(folder, *index["levels"])
+    path_of = functools.cache(folder.joinpath)
+    return [
+        Case(
+            entry["name"],
+            path_of(entry["file"]),
+            (),
+            tuple(entry["prompts"][options.level]),
+            None if entry["split"] == UNSPLIT else SPLIT_NAMES[entry["split"]],
+            entry["patient"],
+            entry["label"],
+            path_of(entry["file"]) if entry["attribution"] else None,
+            slice=entry["slice"],
+            window=window,
+            record=Record(
+                splits[entry["split"]],
+                entry["row"],
+                tuple(entry["digests"]),
+                spacing=entry["spacing"] and tuple(entry["spacing"]),
+            ),
+        )
+        for entry in index["cases"]
+    ]
+
+
+def _foreign_case(folder: epath.Path, split: Split, role: str | None, options: Options, row: int) -> Case:
+    values = split[row]
+    texts, names, patients = (_texts(values.get(key, ())) for key in _WORDS)
+    name = names[0] if names else f"{folder.name}-{row}"
+    image, mask = values["image"], values["mask"]
+    digests = fingerprint(image), fingerprint(mask, np.shape(mask), options.label)
+    return Case(
+        name,
+        folder / str(row),
+        (),
+        tuple(clean_prompt(text, f"{folder}, record {row}") for text in texts),
+        role,
+        patients[0] if patients else None,
+        options.label,
+        window=options.window,
+        record=Record(split, row, digests, options.label),
+    )
+
+
+def _texts(value: Any) -> list[str]:
+    items = np.ravel(np.array(value, object))
+    texts = (item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in items)
+    return [text for text in texts if text.strip()]
+
+
+def _is_picture(feature: tfds.features.FeatureConnector) -> bool:
+    return isinstance(feature, tfds.features.Image | tfds.features.Tensor) and len(feature.shape) >= 2
+
+
+def _raw_records(builder: tfds.core.DatasetBuilder, split: str) -> Any:
+    kind, paths = builder.info.file_format, builder.info.splits[split].filepaths
+    if missing := [path for path in paths if not path.exists()]:
+        raise UserError(f"{missing[0]} is missing. Copy or prepare the data set again.")
+    if kind == tfds.core.FileFormat.ARRAY_RECORD:
+        return builder.as_data_source(split, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES)
+    if kind in (None, tfds.core.FileFormat.TFRECORD):
+        return _TFRecords(paths)
+    raise UserError(f"{builder.data_path} is stored as {kind.value}. Prepare it as array_record or tfrecord.")
+
+
+class _TFRecords:
+    """TFDS reads its default format only through TensorFlow.
+
+    A record is an 8-byte length, a 4-byte checksum, the data, and another checksum.
+    """
+
+    def __init__(self, paths: Sequence[epath.Path]) -> None:
+        self._places = []
+        for path in paths:
+            start, size = 0, path.stat().length
+            with path.open("rb") as file:
+                while start < size:
+                    file.seek(start)
+                    length = int.from_bytes(file.read(8), "little")
+                    self._places.append((path, start + 12, length))
+                    start += length + 16
+            if start != size:
+                raise UserError(f"{path} is cut short. Copy or prepare the data set again.")
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, row: int) -> bytes:
+        path, start, length = self._places[row]
+        with path.open("rb") as file:
+            file.seek(start)
+            return file.read(length)
