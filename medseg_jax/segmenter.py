@@ -13,7 +13,10 @@ from PIL import Image, ImageOps
 
 from medseg_jax import devices
 from medseg_jax.data.case import Case
-from medseg_jax.data.images import array_to_rgb, read_image, to_rgb
+from medseg_jax.data.images import array_to_rgb, is_volume, read_image, to_rgb
+from medseg_jax.data.intensity import UNDECIDED, Window, to_8_bits
+from medseg_jax.data.tables import clean_prompt
+from medseg_jax.data.threads import in_threads
 from medseg_jax.errors import UserError
 from medseg_jax.files import PathLike
 from medseg_jax.models.precision import compact
@@ -43,15 +46,22 @@ class Segmenter:
     """What `load` returns. It uses this process's devices only, where any `variables` must already be."""
 
     def __init__(self, model: Model, recipe: Recipe, variables: Tree | None = None) -> None:
-        self.model, self.recipe, self.mesh = model, recipe, devices.local_mesh()
+        self.model, self.recipe, self.mesh = model, _with_shared_window(recipe), devices.local_mesh()
         self.variables = variables or devices.replicate(compact(model.variables, model), self.mesh)
         self._encode = devices.jit_on(self.mesh, model.encode)
         self._decode = devices.jit_on(self.mesh, self._logits_of)
 
+    @property
+    def window(self) -> Window | None:
+        """For images deeper than 8 bits, as in training."""
+        data = self.recipe.data
+        return UNDECIDED if {f.window for f in data.folders} - {None, data.window} else data.window
+
     def predict(self, image: ImageLike, text: Prompts = None) -> Bool[np.ndarray, "*texts h w"]:
         """The mask of what `text` describes, at the image's own size; for a list of texts, one each.
 
-        `image` is a path, a Pillow image, or a grey or channel-last RGB array.
+        `image` is a path, a Pillow image, or a grey or channel-last RGB array. For the path of a NIfTI
+        volume, the mask has the shape and the order of axes of the file's own array.
         """
         return self.logits(image, text) > 0
 
@@ -63,7 +73,10 @@ class Segmenter:
             return self.logits(image, [self.default_prompt() if text is None else text])[0]
         if not text:
             raise UserError("The list of texts is empty.")
-        request = self.request(_as_rgb(image), text)
+        text = [clean_prompt(prompt, "text") for prompt in text]
+        if isinstance(image, str | os.PathLike) and is_volume(epath.Path(image)):
+            return self._volume_logits(epath.Path(image), text)
+        request = self.request(_as_rgb(image, self.window), text)
         return np.stack(next(self.stream([request], self.batch_size(1)))[1])
 
     def default_prompt(self, case: Case = _UNKNOWN_CASE) -> str:
@@ -95,18 +108,36 @@ class Segmenter:
     def stream(
         self, requests: Iterable[Request], batch_size: int
     ) -> Iterator[tuple[Request, list[Float[np.ndarray, "h w"]]]]:
-        """Each request with its prompts' logits, at its own size. The devices work one batch ahead."""
-        requests, restore = iter(requests), self.model.preprocessing.restore
+        """Each request with its prompts' logits, at its own size."""
+        for request, logits in self.stream_at_model_size(requests, batch_size):
+            yield request, self.restore(request, logits)
+
+    def stream_at_model_size(
+        self, requests: Iterable[Request], batch_size: int
+    ) -> Iterator[tuple[Request, Float[np.ndarray, "t y x"]]]:
+        """For callers that `restore` in threads of their own. The devices work one batch ahead."""
+        requests = iter(requests)
         groups = iter(lambda: list(itertools.islice(requests, batch_size)), [])
         launched = ((group, self._launch(group, batch_size)) for group in groups)
         current = next(launched, None)
         while current is not None:
             (group, turns), current = current, next(launched, None)
             for request, logits in zip(group, np.stack(jax.device_get(turns), axis=1), strict=False):
-                yield (
-                    request,
-                    [restore(x, request.height, request.width) for x in logits[: len(request.prompts)]],
-                )
+                yield request, logits[: len(request.prompts)]
+
+    def restore(self, request: Request, logits: Float[np.ndarray, "t y x"]) -> list[Float[np.ndarray, "h w"]]:
+        return [self.model.preprocessing.restore(each, request.height, request.width) for each in logits]
+
+    def _volume_logits(self, path: epath.Path, prompts: Sequence[str]) -> Float[np.ndarray, "texts *voxels"]:
+        from medseg_jax.data.nifti import read_volume
+
+        values, geometry = read_volume(path)
+        slices = to_8_bits(values, self.window)
+        requests = in_threads(lambda grey: self.request(array_to_rgb(grey), prompts), slices)
+        logits = np.empty((len(prompts), *slices.shape), np.float32)
+        for index, (_, own) in enumerate(self.stream(requests, self.batch_size(len(slices)))):
+            logits[:, index] = own
+        return np.stack([geometry.to_stored(each) for each in logits])
 
     def _logits_of(self, variables: Tree, features: Any, batch: Batch) -> jax.Array:
         return self.model.decode(variables, features, batch, False)[0]
@@ -136,6 +167,10 @@ def load_saved(saved: SavedModel, overrides: Mapping[str, Any]) -> Segmenter:
     recipe = override(
         saved.recipe, {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in overrides.items()}
     )
+    if "data.window" in overrides and "data.folders" not in overrides:
+        recipe = override(
+            recipe, {"data.folders": [f.model_dump() | {"window": None} for f in recipe.data.folders]}
+        )
     free = {"seed", "train.batch_size", "train.micro_batch_size"}
     free |= {f"model.{key}" for key in recipe.model.BASES + recipe.model.ADJUSTABLE}
     if fixed := [key for key in overrides if key not in free and not key.startswith("data.")]:
@@ -147,9 +182,16 @@ def to_probabilities(logits: Float[np.ndarray, "h w"]) -> Float[np.ndarray, "h w
     return 0.5 + 0.5 * np.tanh(logits / 2)
 
 
-def _as_rgb(image: ImageLike) -> Image.Image:
+def _with_shared_window(recipe: Recipe) -> Recipe:
+    """A window that all the training folders had holds for other data too."""
+    windows = {folder.window or recipe.data.window for folder in recipe.data.folders}
+    shared = windows.pop() if len(windows) == 1 else recipe.data.window
+    return recipe if shared == recipe.data.window else override(recipe, {"data.window": shared})
+
+
+def _as_rgb(image: ImageLike, window: Window | None) -> Image.Image:
     if isinstance(image, Image.Image):
-        return to_rgb(ImageOps.exif_transpose(image))
+        return to_rgb(ImageOps.exif_transpose(image), window)
     if isinstance(image, str | os.PathLike):
-        return read_image(epath.Path(image))
-    return array_to_rgb(np.asarray(image))
+        return read_image(epath.Path(image), window)
+    return array_to_rgb(np.asarray(image), window)

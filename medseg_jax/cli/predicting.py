@@ -8,7 +8,7 @@ from medseg_jax.cli.options import Overrides, RunArgument, parse
 from medseg_jax.errors import UserError
 
 if TYPE_CHECKING:
-    from medseg_jax.commands.outputs import Outcome
+    from medseg_jax.commands.results import Outcome
 
 
 def predict(
@@ -27,8 +27,10 @@ def predict(
     overrides: Overrides = None,
 ) -> None:
     """Write a mask and an overlay for each image."""
+    from medseg_jax import cluster
     from medseg_jax.commands.predict import predict
 
+    cluster.join()
     outcome = predict(run, images, text or [], prompts, out, probabilities, parse(overrides))
     _conclude(outcome, "mask", out)
 
@@ -48,16 +50,28 @@ def attribute(
     overrides: Overrides = None,
 ) -> None:
     """Write CLIP's attribution map and a heat-map overlay for each image. Needs no trained model."""
+    from medseg_jax import cluster
     from medseg_jax.commands.attribute import attribute
-    from medseg_jax.commands.search import search_bottleneck
 
+    cluster.join()
     if search:
-        print(search_bottleneck(images, text or [], out, parse(overrides)))
+        from medseg_jax.commands.search import search_bottleneck
+
+        summary = search_bottleneck(images, text or [], out, parse(overrides))
+        if cluster.is_leader():
+            print(summary)
     else:
         _conclude(attribute(images, text or [], out, parse(overrides)), "map", out)
 
 
 def _conclude(outcome: "Outcome", noun: str, out: str) -> None:
+    """Every process ends with the job's status, and the leader says why."""
+    from medseg_jax import cluster
+
+    if not cluster.is_leader():
+        if outcome.failures:
+            cluster.leave(1)
+        return
     print(f"{outcome.written} {noun}{'' if outcome.written == 1 else 's'} in {out}")
     if outcome.failures:
         raise UserError("\n".join([f"Some images got no {noun}:", *outcome.failures]))

@@ -1,27 +1,37 @@
 """`medseg attribute`."""
 
+import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from medseg_jax.commands.outputs import (
     OVERLAY_PIXELS,
-    Outcome,
     clean_prompts,
     list_images,
     output_names,
     refuse_to_overwrite,
-    write_png,
+    result_files,
 )
-from medseg_jax.console import track
+from medseg_jax.commands.results import Job, Outcome, Result
+from medseg_jax.data.case import Case
+from medseg_jax.data.images import stem_of
+from medseg_jax.data.samples import Sample
 from medseg_jax.errors import UserError
 from medseg_jax.files import PathLike, absolute
 from medseg_jax.models.attributor import Attributor
 from medseg_jax.models.preprocessing import clip_square, unpad_map
 from medseg_jax.recipes import load_recipe
 from medseg_jax.report.overlays import draw_heat, thumbnail
+
+
+class _View(NamedTuple):
+    case: Case
+    size: tuple[int, int]
+    square: np.ndarray
+    preview: Image.Image
 
 
 def attribute(
@@ -32,17 +42,24 @@ def attribute(
         raise UserError("Say what to look for with --text, as in --text polyp.")
     images, out, texts = list_images(inputs), absolute(destination), clean_prompts(texts)
     names = output_names(dict.fromkeys(images, texts))
-    refuse_to_overwrite(
-        [folder / name for folder in (out, out / "overlays") for name in names.values()], images
-    )
-    attributor, outcome = Attributor(load_recipe("vilmedsam", overrides)), Outcome()
+    refuse_to_overwrite(result_files(out, [""], names), images)
+    recipe = load_recipe("vilmedsam", overrides)
+    attributor = Attributor(recipe)
     attributor.expect(texts)
 
-    for path, image in track(outcome.readable(images), len(images), "Attributing"):
-        square, preview = clip_square(image), thumbnail(image, OVERLAY_PIXELS)
-        for text in texts:
-            values = unpad_map(attributor(square, text), image.height, image.width, image.size)
-            write_png(out / names[path, text], Image.fromarray(np.rint(255 * values).astype(np.uint8)))
-            write_png(out / "overlays" / names[path, text], draw_heat(preview, values))
-            outcome.written += 1
-    return outcome
+    def render(item: tuple[_View, list[np.ndarray]]) -> tuple[Case, dict[str, Result]]:
+        (case, (width, height), _, preview), results = item[0], {}
+        for text, square_map in zip(texts, item[1], strict=True):
+            levels = np.rint(255 * unpad_map(square_map, height, width, (width, height))).astype(np.uint8)
+            heat = unpad_map(square_map, height, width, preview.size)
+            results[text] = Result({"": levels}, functools.partial(draw_heat, preview, heat))
+        return case, results
+
+    job = Job([Case(stem_of(path), path, (), window=recipe.data.window) for path in images], out, names)
+    maps = ((view, [attributor(view.square, text) for text in texts]) for view in job.read(_view))
+    return job.write(maps, render, "Attributing")
+
+
+def _view(case: Case, sample: Sample) -> _View:
+    image = sample.picture.image
+    return _View(case, image.size, clip_square(image), thumbnail(image, OVERLAY_PIXELS))

@@ -1,38 +1,27 @@
 """From images named on the command line to result files that overwrite nothing of the user's."""
 
 import collections
-import dataclasses
 import io
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from etils import epath
 from PIL import Image, PngImagePlugin
 
-from medseg_jax.data.images import IMAGE_SUFFIXES, is_image, read_image
-from medseg_jax.data.lookup import children, fold
-from medseg_jax.data.tables import clean_text
+from medseg_jax.data.images import IMAGE_SUFFIXES, KINDS, is_volume, stem_of
+from medseg_jax.data.lookup import fold, images_in
+from medseg_jax.data.tables import clean_prompt
+from medseg_jax.data.threads import attempt
 from medseg_jax.errors import UserError
 from medseg_jax.files import absolute, write_atomically
 
 OVERLAY_PIXELS = 1024
 # Written into every result, so that a later run can tell them from the user's own files.
-_SIGNATURE = ("Software", "medseg-jax")
-
-
-@dataclasses.dataclass
-class Outcome:
-    written: int = 0
-    failures: list[str] = dataclasses.field(default_factory=list)
-
-    def readable(self, paths: Sequence[epath.Path]) -> Iterator[tuple[epath.Path, Image.Image]]:
-        """The images that can be read. The others are noted as failures."""
-        for path in paths:
-            try:
-                yield path, read_image(path)
-            except UserError as error:
-                self.failures.append(str(error))
+SOFTWARE = "medseg-jax"
+_SIGNATURE = ("Software", SOFTWARE)
+# The name of the PNG for each image and prompt.
+Names = Mapping[tuple[epath.Path, str], str]
 
 
 def list_images(inputs: Sequence[str]) -> list[epath.Path]:
@@ -46,9 +35,9 @@ def list_images(inputs: Sequence[str]) -> list[epath.Path]:
         )
         if not path.exists():
             raise UserError(f"{name} does not exist.")
-        found = list(filter(is_image, children(path))) if path.is_dir() else [path]
+        found = images_in(path) if path.is_dir() else [path]
         if not found:
-            raise UserError(f"{name} holds no PNG, JPEG, TIFF or BMP image. Subfolders are not searched.")
+            raise UserError(f"{name} holds no {KINDS} image. Subfolders are not searched.")
         images += found
     return list(dict.fromkeys(images))
 
@@ -57,10 +46,10 @@ def clean_prompts(texts: Sequence[str]) -> list[str]:
     for text in texts:
         if text.lower().endswith(IMAGE_SUFFIXES) or ("/" in text and os.path.isdir(text)):
             raise UserError(f"--text took {text} as a prompt. Name all images before --text.")
-    return list(dict.fromkeys(map(clean_text, texts)))
+    return list(dict.fromkeys(clean_prompt(text, "--text") for text in texts))
 
 
-def output_names(prompts: Mapping[epath.Path, Sequence[str]]) -> dict[tuple[epath.Path, str], str]:
+def output_names(prompts: Mapping[epath.Path, Sequence[str]]) -> Names:
     """`<stem>.png`, in a folder per prompt if any image has several."""
     stems = _distinct_stems(list(prompts))
     folders = dict.fromkeys((prompt for texts in prompts.values() for prompt in texts), "")
@@ -70,9 +59,20 @@ def output_names(prompts: Mapping[epath.Path, Sequence[str]]) -> dict[tuple[epat
     return {(path, p): f"{folders[p]}{stems[path]}.png" for path, texts in prompts.items() for p in texts}
 
 
+def file_name(source: epath.Path, name: str) -> str:
+    """The result of a volume is a volume, with the same extension."""
+    extension = source.name[len(stem_of(source)) :].lower()
+    return name.removesuffix(".png") + extension if is_volume(source) else name
+
+
+def result_files(out: epath.Path, layers: Sequence[str], names: Names) -> list[epath.Path]:
+    files = [out / layer / file_name(path, name) for layer in layers for (path, _), name in names.items()]
+    return files + [out / "overlays" / name for name in names.values()]
+
+
 def _distinct_stems(paths: Sequence[epath.Path]) -> dict[epath.Path, str]:
     """Images that share a stem get their extension, then their folders, until all differ."""
-    stems = {path: path.stem for path in paths}
+    stems = {path: stem_of(path) for path in paths}
     for depth in range(1, max(len(path.parts) for path in paths) + 1):
         counts = collections.Counter(map(fold, stems.values()))
         clashing = [path for path, stem in stems.items() if counts[fold(stem)] > 1]
@@ -90,6 +90,11 @@ def refuse_to_overwrite(targets: Sequence[epath.Path], images: Sequence[epath.Pa
 
 
 def _is_earlier_result(path: epath.Path) -> bool:
+    if is_volume(path):
+        from medseg_jax.data.nifti import read_geometry
+
+        geometry = attempt(lambda: read_geometry(path))
+        return not isinstance(geometry, UserError) and geometry.header["descrip"] == SOFTWARE.encode()
     with path.open("rb") as file:
         return "\0".join(_SIGNATURE).encode() in file.read(128)
 

@@ -1,26 +1,26 @@
 """`medseg predict`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from medseg_jax.commands.outputs import (
     OVERLAY_PIXELS,
-    Outcome,
     clean_prompts,
     list_images,
     output_names,
     refuse_to_overwrite,
-    write_png,
+    result_files,
 )
-from medseg_jax.console import track
+from medseg_jax.commands.results import Job, Outcome, Result
 from medseg_jax.data.case import Case
-from medseg_jax.data.images import read_image
+from medseg_jax.data.images import is_volume, stem_of
 from medseg_jax.data.layouts.folders import attribution_of
 from medseg_jax.data.lookup import ImageFinder
 from medseg_jax.data.prompt_table import prompts_from_table
+from medseg_jax.data.samples import Sample
 from medseg_jax.errors import UserError
 from medseg_jax.files import PathLike, absolute
 from medseg_jax.report.overlays import draw_overlay, thumbnail
@@ -44,35 +44,29 @@ def predict(
     prompts = prompts_from_table(absolute(table), images) if table else {}
     segmenter = load(run, overrides)
     # A prompt that is given wins over a ready-made map.
-    maps = {path: None if texts or table else attribution_of(path, finder) for path in images}
-    cases = [Case(path.stem, path, (), attribution=maps[path]) for path in images]
+    maps = {p: None if texts or table or is_volume(p) else attribution_of(p, finder) for p in images}
+    cases = [Case(stem_of(p), p, (), attribution=maps[p], window=segmenter.window) for p in images]
     if not table:
         prompts = {c.image: texts or [segmenter.default_prompt(c)] for c in cases}
 
     names = output_names(prompts)
-    folders = [out, out / "overlays", *([out / "probabilities"] if probabilities else [])]
-    refuse_to_overwrite([folder / name for folder in folders for name in names.values()], images)
+    refuse_to_overwrite(result_files(out, ["", "probabilities"] if probabilities else [""], names), images)
     segmenter.model.expect(
         p for case in cases if segmenter.model.reads_prompt(case) for p in prompts[case.image]
     )
-    outcome = Outcome()
 
-    def requests() -> Iterator[Request]:
-        for path, image in outcome.readable(images):
-            attribution = read_image(given) if (given := maps[path]) else None
-            yield segmenter.request(
-                image, prompts[path], (path, thumbnail(image, OVERLAY_PIXELS)), attribution
-            )
+    def to_request(case: Case, sample: Sample) -> Request:
+        image = sample.picture.image
+        tag = case, thumbnail(image, OVERLAY_PIXELS)
+        return segmenter.request(image, prompts[case.image], tag, sample.attribution)
 
-    results = segmenter.stream(requests(), segmenter.batch_size(len(images)))
-    for request, all_logits in track(results, len(images), "Predicting"):
-        path, preview = request.tag
-        for prompt, logits in zip(request.prompts, all_logits, strict=True):
-            name, mask = names[path, prompt], logits > 0
-            write_png(out / name, Image.fromarray(mask.astype(np.uint8) * 255))
-            write_png(out / "overlays" / name, draw_overlay(preview, mask))
-            if probabilities:
-                levels = np.rint(to_probabilities(logits) * 65535).astype(np.uint16)
-                write_png(out / "probabilities" / name, Image.fromarray(levels))
-            outcome.written += 1
-    return outcome
+    def render(answer: tuple[Request, np.ndarray]) -> tuple[Case, dict[str, Result]]:
+        (case, preview), results = answer[0].tag, {}
+        for prompt, logits in zip(answer[0].prompts, segmenter.restore(*answer), strict=True):
+            layers = {"": logits > 0} | ({"probabilities": to_probabilities(logits)} if probabilities else {})
+            results[prompt] = Result(layers, functools.partial(draw_overlay, preview, layers[""]))
+        return case, results
+
+    job = Job(cases, out, names)
+    answers = segmenter.stream_at_model_size(job.read(to_request), segmenter.batch_size(len(job.cases)))
+    return job.write(answers, render, "Predicting")

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from medseg_jax import cluster
 from medseg_jax.console import say, track
 from medseg_jax.data.folders import read_folders
 from medseg_jax.data.splits import split_for_training
@@ -35,7 +36,7 @@ def search_bottleneck(
     view = Letterbox(CLIP_SIDE, 16, as_authors=False)
     splits = split_for_training(prepare(cases, view), recipe.data.validation_fraction, recipe.seed)
     # Sorting by content makes the sample an arbitrary one, and the same each time.
-    ranked = sorted(splits["val"], key=lambda example: example.image_digest)
+    ranked = sorted(splits["val"], key=lambda e: e.image_digest if e.case.slice is None else e.truth_digest)
     examples = list(itertools.islice((e for e in ranked if e.read()[0]["mask"].any()), _MAX_SEARCH_IMAGES))
     if not examples:
         raise UserError(f"{folders[0]} has no validation image with a mask that is not empty.")
@@ -53,7 +54,8 @@ def search_bottleneck(
         Bottleneck(b, s, layer): [] for layer, b, s in itertools.product(*axes)
     }
     say(f"Trying {len(scores)} settings on {len(examples)} validation images.")
-    for example in track(examples, len(examples), "Searching"):
+    share = cluster.own_share(examples)
+    for example in track(share, len(share), "Searching"):
         arrays, truth = example.read()
         rows, columns = view.extent(truth.height, truth.width)
         mask = arrays["mask"][:rows, :columns]
@@ -62,8 +64,10 @@ def search_bottleneck(
             values = unpad_map(square_map, truth.height, truth.width, (columns, rows))
             dice.append(2 * float((values * mask).sum()) / float(values.sum() + mask.sum()))
 
-    table = sorted(((*b, statistics.fmean(dice)) for b, dice in scores.items()), key=lambda row: -row[-1])
-    write_csv(table_file, _COLUMNS, table)
+    parts = zip(*cluster.gather(list(scores.values())), strict=True)
+    means = (statistics.fmean(itertools.chain(*part)) for part in parts)
+    table = sorted(((*b, mean) for b, mean in zip(scores, means, strict=True)), key=lambda row: -row[-1])
+    cluster.from_leader(lambda: write_csv(table_file, _COLUMNS, table))
     beta, sigma, layer, best = table[0]
     return (
         f"Best soft Dice: {best:.4f}\n"

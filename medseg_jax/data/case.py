@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from medseg_jax.data.tfds_reading import Record
 
 SPLITS = ("train", "val", "test")
+# What the cases without a split are called, where they need a name.
+UNSPLIT = "unsplit"
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),

@@ -63,12 +63,15 @@ class Geometry:
     def to_slices(self, stored: np.ndarray) -> Shaped[np.ndarray, "slices h w"]:
         return orientations.apply_orientation(stored.reshape(self._stored_shape), self._turn())
 
+    def to_stored(self, slices: Shaped[np.ndarray, "slices h w"]) -> np.ndarray:
+        """In the file's own shape and order of axes."""
+        back = orientations.ornt_transform(self._view(), self._orientation())
+        return orientations.apply_orientation(slices, back).reshape(self.header.get_data_shape())
+
     def encode(self, slices: Shaped[np.ndarray, "slices h w"], description: str, compress: bool) -> bytes:
         """A file of `slices` on this grid. Of the header it takes the geometry alone, and no free text."""
-        back = orientations.ornt_transform(self._view(), self._orientation())
-        stored = orientations.apply_orientation(slices, back).reshape(self.header.get_data_shape())
         kind = nibabel.Nifti2Image if isinstance(self.header, nibabel.Nifti2Header) else nibabel.Nifti1Image
-        image = kind(stored, None)
+        image = kind(self.to_stored(slices), None)
         for field in _GEOMETRY_FIELDS:
             image.header[field] = self.header[field]
         image.header["descrip"] = description.encode()

@@ -15,7 +15,8 @@ from medseg_jax.data.case import Case
 from medseg_jax.data.images import Picture, array_to_rgb, is_volume, read_content, read_image, read_picture
 from medseg_jax.data.intensity import Window, to_8_bits
 from medseg_jax.data.masks import read_mask, select_voxels
-from medseg_jax.data.threads import in_threads, once
+from medseg_jax.data.problems import Problems
+from medseg_jax.data.threads import attempt, in_threads, once
 from medseg_jax.errors import UserError
 
 T = TypeVar("T")
@@ -25,6 +26,25 @@ class Sample(NamedTuple):
     picture: Picture
     truth: Bool[np.ndarray, "h w"]
     attribution: Image.Image | None = None
+
+
+def in_slices(cases: Sequence[Case], problems: Problems) -> list[Case]:
+    """With each volume replaced by a case per slice."""
+    paths = list({case.image: None for case in cases if is_volume(case.image)})
+    if not paths:
+        return list(cases)
+    from medseg_jax.data.nifti import read_geometry
+
+    found = in_threads(lambda path: attempt(functools.partial(read_geometry, path)), paths)
+    geometries, sliced = dict(zip(paths, found, strict=True)), []
+    for case in cases:
+        if (geometry := geometries.get(case.image)) is None:
+            sliced.append(case)
+        elif isinstance(geometry, UserError):
+            problems.report(str(geometry))
+        else:
+            sliced += [case.but(name=f"{case.name}#{i}", slice=i) for i in range(geometry.shape[0])]
+    return sliced
 
 
 def map_samples(function: Callable[[Case, Callable[[], Sample]], T], cases: Sequence[Case]) -> Iterator[T]:
@@ -41,7 +61,7 @@ def picture_of(case: Case) -> Picture:
 
 
 def digests_of(cases: Sequence[Case]) -> list[tuple[str, str]]:
-    """What identifies each case's image and its truth. The slices of a volume share the first."""
+    """For each case, a hash of its image's file, and one of all else that shapes its pixels and truth."""
     files = (p for c in cases if not c.record for p in (c.image, *c.masks, c.attribution) if p is not None)
     paths = list(dict.fromkeys(files))
     digest = dict(zip(paths, in_threads(lambda path: fingerprint(read_content(path)), paths), strict=True))
@@ -52,7 +72,8 @@ def digests_of(cases: Sequence[Case]) -> list[tuple[str, str]]:
             case.label,
             case.attribution and digest[case.attribution],
         )
-        return digest[case.image], fingerprint(*truth, *([] if case.slice is None else [case.slice]))
+        view = [each for each in (case.slice, case.window) if each is not None]
+        return digest[case.image], fingerprint(*truth, *view)
 
     return [case.record.digests if case.record else of_files(case) for case in cases]
 

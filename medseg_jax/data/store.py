@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import io
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,6 +17,7 @@ from PIL import Image
 from medseg_jax import cache, cluster
 from medseg_jax.array_cache import fingerprint
 from medseg_jax.console import track
+from medseg_jax.data.builders import OfflineBuilder
 from medseg_jax.data.case import Case
 from medseg_jax.data.samples import Sample, digests_of, map_samples, picture_of
 from medseg_jax.data.threads import in_threads as in_threads
@@ -64,7 +64,7 @@ class PackedMask:
         return np.unpackbits(bits, count=self.height * self.width).reshape(self.height, self.width).view(bool)
 
 
-class PreparedCases(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
+class PreparedCases(OfflineBuilder, skip_registration=True):  # type: ignore[call-arg]
     """Prompts and splits stay outside, so changing them prepares nothing again."""
 
     name = "prepared_cases"
@@ -73,7 +73,7 @@ class PreparedCases(tfds.core.GeneratorBasedBuilder, skip_registration=True):  #
 
     def __init__(self, cases: Sequence[Case], preprocessing: Preprocessing, data_dir: epath.Path) -> None:
         self._cases, self._preprocessing = cases, preprocessing
-        super().__init__(data_dir=data_dir, file_format="array_record")
+        super().__init__(data_dir)
 
     def _info(self) -> tfds.core.DatasetInfo:
         arrays = {
@@ -81,10 +81,7 @@ class PreparedCases(tfds.core.GeneratorBasedBuilder, skip_registration=True):  #
             for name, (shape, dtype) in self._preprocessing.layout().items()
         }
         shape = tfds.features.Tensor(shape=(2,), dtype=np.int64)
-        features = tfds.features.FeaturesDict(
-            {"arrays": arrays, "truth": np.str_, "shape": shape, "spacing": np.str_}
-        )
-        return tfds.core.DatasetInfo(builder=self, features=features, disable_shuffling=True)
+        return self.describe({"arrays": arrays, "truth": np.str_, "shape": shape, "spacing": np.str_})
 
     def _split_generators(self, dl_manager: tfds.download.DownloadManager) -> dict[str, Iterator]:
         return {_SPLIT: self._generate_examples()}
@@ -116,14 +113,12 @@ def prepare(cases: Sequence[Case], preprocessing: Preprocessing) -> list[Example
 def _open_store(
     cases: Sequence[Case], preprocessing: Preprocessing, digests: Sequence[tuple[str, str]]
 ) -> Sequence[dict[str, Any]]:
-    key = fingerprint(preprocessing, digests, [case.window for case in cases])
+    key = fingerprint(preprocessing, digests)
     folder = cache.claim(f"data-{key}")
     # Jobs that start together, as in a sweep, wait for the first one's result.
     with filelock.FileLock(folder / ".lock") if is_local(folder) else contextlib.nullcontext():
         builder = PreparedCases(cases, preprocessing, folder)
         if not builder.is_prepared():
-            tfds.disable_progress_bar()
-            with contextlib.redirect_stdout(io.StringIO()):
-                builder.download_and_prepare()
+            builder.write()
             cache.trim()
     return builder.as_data_source(_SPLIT)

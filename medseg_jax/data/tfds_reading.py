@@ -12,7 +12,7 @@ from etils import epath
 from tensorflow_datasets.core import example_parser
 
 from medseg_jax.array_cache import fingerprint
-from medseg_jax.data.case import SPLIT_NAMES, Case
+from medseg_jax.data.case import SPLIT_NAMES, UNSPLIT, Case
 from medseg_jax.data.images import Picture, Spacing, array_to_rgb, decode_picture, open_upright
 from medseg_jax.data.layouts.options import Options
 from medseg_jax.data.masks import select_pixels, select_values
@@ -24,7 +24,6 @@ from medseg_jax.files import read_versioned_json
 
 # Beside the records of our own data sets: all but the pixels, so that listing them reads no image.
 INDEX_FILE, INDEX_VERSION = "medseg.json", 1
-UNSPLIT = "unsplit"
 # The features that may play each role, the likeliest first.
 _ARRAYS = {
     "image": ("image", "img", "scan"),
@@ -167,7 +166,7 @@ def _foreign_case(folder: epath.Path, split: Split, role: str | None, options: O
     texts, names, patients = (_texts(values.get(key, ())) for key in _WORDS)
     name = names[0] if names else f"{folder.name}-{row}"
     image, mask = values["image"], values["mask"]
-    digests = fingerprint(image), fingerprint(mask, np.shape(mask), options.label)
+    digests = fingerprint(image), fingerprint(mask, np.shape(mask), options.label, options.window)
     return Case(
         name,
         folder / str(row),

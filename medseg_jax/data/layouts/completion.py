@@ -1,6 +1,5 @@
 """What the cases of every layout get from their files: further masks, maps, slices and patients."""
 
-import functools
 import os
 
 from etils import epath
@@ -10,13 +9,13 @@ from medseg_jax.data.images import is_dicom, is_volume
 from medseg_jax.data.layouts.folders import MAP_FOLDER, attribution_of
 from medseg_jax.data.layouts.options import Options
 from medseg_jax.data.lookup import ImageFinder
-from medseg_jax.data.threads import attempt, in_threads
-from medseg_jax.errors import UserError
+from medseg_jax.data.samples import in_slices
+from medseg_jax.data.threads import in_threads
 
 
 def complete(cases: list[Case], root: epath.Path, options: Options) -> list[Case]:
     cases = _with_maps(_merged(cases), options)
-    return _in_slices(_with_dicom_patients(cases, root), options)
+    return in_slices(_with_dicom_patients(cases, root), options.problems)
 
 
 def _merged(cases: list[Case]) -> list[Case]:
@@ -55,21 +54,3 @@ def _with_dicom_patients(cases: list[Case], root: epath.Path) -> list[Case]:
         if found
     }
     return [case.but(patient=case.patient or patients.get(case.image)) for case in cases]
-
-
-def _in_slices(cases: list[Case], options: Options) -> list[Case]:
-    paths = list({case.image: None for case in cases if is_volume(case.image)})
-    if not paths:
-        return cases
-    from medseg_jax.data.nifti import read_geometry
-
-    found = in_threads(lambda path: attempt(functools.partial(read_geometry, path)), paths)
-    geometries, sliced = dict(zip(paths, found, strict=True)), []
-    for case in cases:
-        if (geometry := geometries.get(case.image)) is None:
-            sliced.append(case)
-        elif isinstance(geometry, UserError):
-            options.problems.report(str(geometry))
-        else:
-            sliced += [case.but(name=f"{case.name}#{i}", slice=i) for i in range(geometry.shape[0])]
-    return sliced

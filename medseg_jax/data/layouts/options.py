@@ -11,7 +11,7 @@ from medseg_jax.errors import UserError
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The settings `data.prompts`, `data.label` and `data.window`, and where a bad file or row is reported."""
+    """The settings `data.prompts`, `data.label` and `data.window`, and where bad files are reported."""
 
     level: str
     label: str | None

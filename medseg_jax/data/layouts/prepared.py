@@ -12,7 +12,7 @@ _INFO = "dataset_info.json"
 
 
 def read_prepared(root: epath.Path, options: Options) -> list[Case]:
-    """`root` is the version's folder, or one above it that holds no other data set. The latest version counts."""
+    """`root` is a version's folder, or one above it with no other data set. The latest version counts."""
     if (folder := _version_folder(root)) is None:
         return []
     from medseg_jax.data import tfds_reading  # TFDS takes a second to import.

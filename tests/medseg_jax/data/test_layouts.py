@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from medseg_jax import UserError
+from medseg_jax.data import tables
 from medseg_jax.data.layouts import read_cases
 from medseg_jax.data.masks import read_mask
 from medseg_jax.settings import DataSettings, Folder
@@ -139,6 +140,7 @@ def test_the_published_data_sets(name, counts):
         ("busi", {"train": 624, "val": 78, "test": 78}, "tumor"),
         ("kvasir-seg", {"train": 800, "val": 100, "test": 100}, "polyp"),
         ("originals/kvasir-seg", {None: 2}, "polyp"),
+        ("originals/busi", {None: 3}, "tumor"),
     ],
 )
 def test_the_published_data_sets_bring_their_word(name, counts, word):
@@ -200,3 +202,68 @@ def test_isic_and_chest_ct_as_their_publishers_ship_them(tmp_path):
     (tmp_path / "ct/train.csv").write_text("ImageId,MaskId\nID07_3.jpg,ID07_mask_3.jpg\n")
     (case,) = read(tmp_path / "ct", label="heart")
     assert (case.patient, case.prompts, case.label) == ("ID07", ("heart",), "#00ff00")
+
+
+ROWS = [{"image": name, "text": prompts[0], "split": split} for name, _, prompts, split in EXPECTED]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        ROWS,
+        {"version": 2, "data": ROWS},
+        {row["split"]: [{"Image": row["image"], "prompt": row["text"]}] for row in ROWS},
+        {f"{row['image']}.png": {"text": row["text"], "split": row["split"]} for row in ROWS},
+        {key: {str(i): row[key] for i, row in enumerate(ROWS)} for key in ROWS[0]},
+    ],
+)
+def test_json_reads_like_a_text_table(folder, content):
+    (folder / "prompts.json").write_text(json.dumps(content), "utf-8-sig")
+    (folder / "kavsir_bboxes.json").write_text(json.dumps({"a": {"height": 4, "bbox": []}}))
+    assert summary(folder) == EXPECTED
+
+
+def test_several_masks_of_one_image_are_joined(folder):
+    write_images(folder, "masks/a_1.png", "masks/b_1.png", "images/b_1.png")
+    assert [[mask.stem for mask in case.masks] for case in read(folder)] == [["a", "a_1"], ["b"], ["b_1"]]
+    (folder / "t.csv").write_text("image,mask,text\na,a,cyst\na,b,cyst\na,a_1,duct")
+    assert [[mask.stem for mask in case.masks] for case in read(folder)] == [["a", "b"], ["a_1"]]
+
+
+def test_vast_prompts_and_tables_are_refused(folder, monkeypatch):
+    workbook = openpyxl.Workbook()
+    for row in (["image", "text"], ["a", "x" * 30_000]):
+        workbook.active.append(row)
+    workbook.save(folder / "t.xlsx")
+    with pytest.raises(UserError, match="row 2: the prompt is longer"):
+        read(folder)
+    monkeypatch.setattr(tables, "MAX_TABLE_BYTES", 2 * (folder / "t.xlsx").stat().st_size)
+    with pytest.raises(UserError, match="holds more than"):
+        read(folder)
+
+
+def test_qata_as_its_publisher_ariadnes_thread_and_lvit_lay_it_out(tmp_path):
+    names = {"Train": "covid_1.png", "Test": "sub-S7_ses-E1_run-1.png"}
+    sentence = "Bilateral infection, two areas, all left lung."
+    for split, name in names.items():
+        published = f"raw/QaTa-COV19/QaTa-COV19-v2/{split} Set"
+        write_images(tmp_path, f"{published}/Images/{name}", f"{published}/Ground-truths/mask_{name}")
+        write_images(tmp_path / "thread" / split, f"Images/{name}", f"GTs/mask_{name}")
+        write_images(tmp_path / f"lvit/{split}_Folder", f"img/{name}", f"labelcol/mask_{name}")
+        (tmp_path / "thread/prompt").mkdir(exist_ok=True)
+        (tmp_path / f"thread/prompt/{split}.csv").write_text(f'Image,Description\nmask_{name},"{sentence}"')
+    workbook = openpyxl.Workbook()
+    for row in (["Image", "Description"], *([f"mask_{name}", sentence] for name in names.values())):
+        workbook.active.append(row)
+    workbook.save(tmp_path / "lvit/Train_Folder/Train_Val_text.xlsx")
+
+    short = "Bilateral infection, two areas"
+    for layout, prompt in (("raw", "infection"), ("thread", short), ("lvit", short)):
+        found = [(c.split, c.patient, c.prompts) for c in read(tmp_path / layout, prompts="part_a")]
+        assert found == [("train", None, (prompt,)), ("test", "sub-S7", (prompt,))]
+
+
+def test_lvits_own_sample():
+    cases = read(shared("data/lvit-monuseg"))
+    assert len(cases) == 6 and {case.split for case in cases} == {"val"}
+    assert cases[0].prompts == ("The nuclei density in the left is high.",)

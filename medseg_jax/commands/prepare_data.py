@@ -1,0 +1,78 @@
+"""`medseg data prepare`."""
+
+import contextlib
+import json
+import re
+import typing
+import unicodedata
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from etils import epath
+
+from medseg_jax.data.layouts import DataSet, read_cases, read_data_set
+from medseg_jax.data.problems import Problems
+from medseg_jax.data.tfds_reading import INDEX_FILE, INDEX_VERSION
+from medseg_jax.data.tfds_writing import VERSION, PreparedDataSet
+from medseg_jax.errors import UserError
+from medseg_jax.files import PathLike, absolute
+from medseg_jax.recipes import load_recipe
+from medseg_jax.settings import DataSettings, Folder, PromptLevel
+
+_PUBLISHED = {"BUSI": "busi", "ISIC": "isic", "COVID-QU-Ex": "covid_qu_ex", "chest CT": "chest_ct"}
+
+
+def prepare_data(source: str, out: PathLike, overrides: Mapping[str, Any]) -> tuple[int, epath.Path]:
+    """Write `out/name/version`, whole or not at all. Returns the number of images, and that folder."""
+    settings, folder = load_recipe("l3seg", overrides).data, Folder(path=source)
+    data = read_data_set(folder, settings, Problems())
+    if data.layout == "TFDS":
+        raise UserError(f"{source} is a TFDS data set already. Give it to --data as it is.")
+    name = _PUBLISHED.get(data.layout) or _tfds_name(absolute(source))
+    target = absolute(out) / name / VERSION
+    if target.exists():
+        raise UserError(f"{target} exists. Delete it, or choose another --out.")
+
+    prompts, staging = (
+        _prompts_by_level(folder, settings, data),
+        absolute(out) / f".{uuid.uuid4().hex}.partial",
+    )
+    try:
+        builder = PreparedDataSet(name, data.cases, staging)
+        builder.write()
+        index = {
+            "format_version": INDEX_VERSION,
+            "label": settings.label,
+            "window": settings.window,
+            "deep": builder.deep,
+            "levels": list(prompts),
+            "cases": list(builder.entries(prompts)),
+        }
+        (builder.data_path / INDEX_FILE).write_text(json.dumps(index))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        builder.data_path.rename(target)
+    finally:
+        staging.rmtree(missing_ok=True)
+    return len(data.cases), target
+
+
+def _tfds_name(source: epath.Path) -> str:
+    """TFDS takes lower-case ASCII words that begin with a letter."""
+    plain = unicodedata.normalize("NFKD", source.name if source.is_dir() else source.stem)
+    name = "_".join(re.findall("[a-z0-9]+", plain.encode("ascii", "ignore").decode().lower()))
+    return name if name[:1].isalpha() else f"data_{name}".rstrip("_")
+
+
+def _prompts_by_level(
+    folder: Folder, settings: DataSettings, data: DataSet
+) -> dict[str, list[tuple[str, ...]]]:
+    """Every level that the source offers, since one model wants the sentence and the other the word."""
+    prompts = {settings.prompts: [case.prompts for case in data.cases]}
+    for level in typing.get_args(PromptLevel):
+        if level not in prompts and (data.layout == "medvlsm" or not re.fullmatch(r"p\d", level)):
+            with contextlib.suppress(UserError):
+                cases = read_cases(folder.model_copy(update={"prompts": level}), settings)
+                if [case.name for case in cases] == [case.name for case in data.cases]:
+                    prompts[level] = [case.prompts for case in cases]
+    return dict(prompts)

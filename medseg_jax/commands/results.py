@@ -1,0 +1,93 @@
+"""What `predict` and `attribute` share: reading this process's images, and writing what became of them."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from etils import epath
+from PIL import Image
+
+from medseg_jax import cluster
+from medseg_jax.commands.outputs import SOFTWARE, Names, file_name, write_png
+from medseg_jax.console import track
+from medseg_jax.data.case import Case
+from medseg_jax.data.problems import Problems
+from medseg_jax.data.samples import Sample, in_slices, map_samples
+from medseg_jax.data.threads import attempt, in_threads
+from medseg_jax.errors import UserError
+from medseg_jax.files import write_atomically
+
+T = TypeVar("T")
+
+
+class Result(NamedTuple):
+    """For one image and prompt. `layers` are masks, 8-bit maps or probabilities, by their subfolder."""
+
+    layers: Mapping[str, np.ndarray]
+    overlay: Callable[[], Image.Image]
+
+
+@dataclasses.dataclass
+class Outcome:
+    written: int
+    failures: list[str]
+
+
+class Job:
+    """This process's share of the `images`. An unreadable one is noted, and the rest go on."""
+
+    def __init__(self, images: Sequence[Case], out: epath.Path, names: Names) -> None:
+        self._problems, self._out, self._names = Problems(collect=True), out, names
+        self.cases = in_slices(cluster.own_share(images), self._problems)
+
+    def read(self, convert: Callable[[Case, Sample], T]) -> Iterator[T]:
+        """`convert` runs in threads, on each image and on each slice of a volume."""
+        for item in map_samples(lambda case, read: attempt(lambda: convert(case, read())), self.cases):
+            if isinstance(item, UserError):
+                self._problems.report(str(item))
+            else:
+                yield item
+
+    def write(
+        self, items: Iterable[T], render: Callable[[T], tuple[Case, Mapping[str, Result]]], description: str
+    ) -> Outcome:
+        """`render` runs in threads, and gives a result per prompt. Returns the outcome of all processes."""
+
+        def finish(item: T) -> tuple[Case, Mapping[str, Result]]:
+            case, results = render(item)
+            for prompt, result in results.items() if case.slice is None else ():
+                self._write_image(self._names[case.image, prompt], result)
+            return case, results
+
+        written, done = 0, track(in_threads(finish, items), len(self.cases), description)
+        for path, group in itertools.groupby(done, lambda pair: pair[0].image):
+            cases, slices = zip(*group, strict=True)
+            for prompt in slices[0] if cases[0].slice is not None else ():
+                self._write_volume(path, self._names[path, prompt], [results[prompt] for results in slices])
+            written += len(slices[0])
+        counts, failures = zip(*cluster.gather((written, self._problems.found)), strict=True)
+        return Outcome(sum(counts), list(dict.fromkeys(itertools.chain(*failures))))
+
+    def _write_image(self, name: str, result: Result) -> None:
+        for folder, values in result.layers.items():
+            if values.dtype == bool:
+                values = values * np.uint8(255)
+            elif values.dtype.kind == "f":
+                values = np.rint(values * 65535).astype(np.uint16)
+            write_png(self._out / folder / name, Image.fromarray(values))
+        write_png(self._out / "overlays" / name, result.overlay())
+
+    def _write_volume(self, source: epath.Path, name: str, slices: Sequence[Result]) -> None:
+        """The overlay shows the slice with the most in it."""
+        from medseg_jax.data.nifti import read_geometry
+
+        geometry, own_name = read_geometry(source), file_name(source, name)
+        for folder in slices[0].layers:
+            values = np.stack([result.layers[folder] for result in slices])
+            values = values.view(np.uint8) if values.dtype == bool else values
+            content = geometry.encode(values, SOFTWARE, compress=own_name.endswith(".gz"))
+            write_atomically(self._out / folder / own_name, content)
+        fullest = max(slices, key=lambda result: result.layers[""].sum())
+        write_png(self._out / "overlays" / name, fullest.overlay())
