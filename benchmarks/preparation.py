@@ -1,4 +1,4 @@
-"""How listing, preparing and checking grow with the number of images: `python benchmarks/preparation.py 7000`.
+"""The cost of listing and preparing N images: `python benchmarks/preparation.py N [--check]`.
 
 The images are tiny, so the figures are the cost per file, without that of its pixels.
 """

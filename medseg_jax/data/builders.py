@@ -1,11 +1,13 @@
 """What our TFDS builders share."""
 
-import contextlib
-import io
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import tensorflow_datasets as tfds
 from etils import epath
+from tensorflow_datasets.core import file_adapters
+
+_FORMAT = tfds.core.FileFormat.ARRAY_RECORD
 
 
 class _Info(tfds.core.DatasetInfo):
@@ -14,10 +16,10 @@ class _Info(tfds.core.DatasetInfo):
 
 
 class OfflineBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
-    """Writes ArrayRecord files in the order of its examples, silently and without the network."""
+    """Writes ArrayRecord files in the order of its examples, without the network."""
 
     def __init__(self, data_dir: epath.Path) -> None:
-        super().__init__(data_dir=data_dir, file_format="array_record")
+        super().__init__(data_dir=data_dir, file_format=_FORMAT)
 
     def describe(self, features: dict[str, Any], **details: Any) -> tfds.core.DatasetInfo:
         return _Info(
@@ -25,6 +27,30 @@ class OfflineBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  
         )
 
     def write(self) -> None:
-        tfds.disable_progress_bar()
-        with contextlib.redirect_stdout(io.StringIO()):
-            self.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+        """Whole or not at all, and a record at a time.
+
+        TFDS's own `download_and_prepare` holds a whole split in memory when it is told not to shuffle.
+        """
+        with tfds.core.utils.incomplete_dir(self.data_path) as folder:
+            generators = self._split_generators(None).items()
+            splits = [self._write_split(epath.Path(folder), *generator) for generator in generators]
+            self.info.set_splits(tfds.core.SplitDict(splits))
+            self.info.write_to_directory(folder)
+
+    def _write_split(
+        self, folder: epath.Path, name: str, examples: Iterable[tuple[int, dict[str, Any]]]
+    ) -> tfds.core.SplitInfo:
+        template = tfds.core.ShardedFileTemplate(
+            data_dir=self.data_path, dataset_name=self.name, split=name, filetype_suffix=_FORMAT.file_suffix
+        )
+        sizes = []
+
+        def records() -> Iterator[tuple[int, bytes]]:
+            for key, example in examples:
+                record = self.info.features.serialize_example(example)
+                sizes.append(len(record))
+                yield key, record
+
+        path = folder / template.sharded_filepath(shard_index=0, num_shards=1).name
+        file_adapters.ArrayRecordFileAdapter.write_examples(path, records())
+        return tfds.core.SplitInfo(name, [len(sizes)], sum(sizes), template)

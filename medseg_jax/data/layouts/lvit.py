@@ -8,7 +8,7 @@ from medseg_jax.data.layouts.folders import pair_up
 from medseg_jax.data.layouts.options import Options
 from medseg_jax.data.layouts.qata import at_level
 from medseg_jax.data.lookup import child, children, fold
-from medseg_jax.data.tables import Row, is_table, read_table
+from medseg_jax.data.tables import NoHeaderError, Row, is_table, read_table
 
 
 def read_lvit(root: epath.Path, options: Options) -> list[Case]:
@@ -41,8 +41,17 @@ def _keys(case: Case) -> tuple[str, str]:
 def _rows_by_stem(folder: epath.Path, options: Options) -> dict[str, Row]:
     rows: dict[str, Row] = {}
     for table in filter(is_table, children(folder)):
-        for row in read_table(table, options.problems) if "text" in table.name.lower() else ():
+        for row in _prompt_rows(table, options):
             first = rows.setdefault(fold(stem_of(epath.Path(row.cells["image"]))), row)
             if first.cells.get("text") != row.cells.get("text"):
                 options.problems.report(f"{row.where} gives another prompt than {first.where}. Keep one.")
     return rows
+
+
+def _prompt_rows(table: epath.Path, options: Options) -> list[Row]:
+    try:
+        return [row for row in read_table(table, options.problems) if "text" in row.cells]
+    except NoHeaderError:
+        if "text" in table.name.lower():
+            raise
+        return []

@@ -8,8 +8,8 @@ from medseg_jax.data.case import SPLITS, Case
 from medseg_jax.data.images import stem_of
 from medseg_jax.data.layouts.folders import pair_up, remark_on_unused
 from medseg_jax.data.layouts.options import Options
-from medseg_jax.data.lookup import ImageFinder, child
-from medseg_jax.data.tables import TABLE_SUFFIXES, read_table
+from medseg_jax.data.lookup import ImageFinder, child, children
+from medseg_jax.data.tables import TABLE_SUFFIXES, is_table, read_table
 from medseg_jax.errors import UserError
 
 _QATA_NAME = re.compile(r"covid_\d+|(sub-S\d+)_.*", re.I)
@@ -26,8 +26,8 @@ def read_qata(root: epath.Path, options: Options) -> list[Case]:
         if images is None or masks is None:
             continue
         if tables is None:
-            # Other data in such folders may have a table beside them, which another reader finds.
-            if child(root, f"{split} set"):
+            # A table of the user's own beside these folders is for another reader.
+            if child(root, f"{split} set") and not any(map(is_table, children(root))):
                 cases += [case.but(split=split) for case in pair_up(images, masks, options)]
         elif table := child(tables, *(split + suffix for suffix in TABLE_SUFFIXES)):
             cases += _listed(table, images, masks, split, options)

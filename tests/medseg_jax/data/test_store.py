@@ -2,6 +2,7 @@ import collections
 import dataclasses
 import os
 import time
+import tracemalloc
 
 import jax
 import numpy as np
@@ -49,6 +50,14 @@ def test_only_new_content_or_preprocessing_is_prepared_again(cases, monkeypatch)
     assert store.prepare(cases, Stretch(6))[0].read()[0]["image"].shape == (6, 6, 3)
     Image.new("L", (13, 9), 200).save(cases[0].image)
     assert (store.prepare(cases, Stretch(8))[0].read()[0]["image"] == 200).all()
+
+
+def test_preparation_holds_only_a_few_images_in_memory(cases):
+    tracemalloc.start()
+    examples = store.prepare(cases * 40, Stretch(160))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 0.25 * len(examples) * 160 * 160 * 4
 
 
 def test_a_mask_of_another_size_is_refused(cases):
