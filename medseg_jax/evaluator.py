@@ -1,69 +1,103 @@
-"""Scoring a model on examples, each at its own size."""
+"""Scoring a model on examples."""
 
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 
 from medseg_jax import cluster
 from medseg_jax.console import track
-from medseg_jax.data.store import Example, in_threads
-from medseg_jax.metrics import Overlap
+from medseg_jax.data.store import Example
+from medseg_jax.data.threads import in_threads
+from medseg_jax.metrics import Score, measure, summarise_fully
+from medseg_jax.models.protocol import Preprocessing
 from medseg_jax.segmenter import Request, Segmenter
+from medseg_jax.volumes import subject_of, volumes_of
+
+RESOLUTIONS = ("image", "model")
+
+
+class _Masks(NamedTuple):
+    prediction: Bool[np.ndarray, "h w"]
+    truth: Bool[np.ndarray, "h w"]
+    spacing: tuple[float, ...] | None
 
 
 def first_prompts(examples: Sequence[Example]) -> list[str]:
     return [(example.case.prompts or ("",))[0] for example in examples]
 
 
-def control_prompts(prompts: Sequence[str], seed: int) -> dict[str, list[str]]:
-    """Prompts that say nothing about their image. Shuffling gives each image another image's prompt."""
-    cycle = np.random.default_rng(seed).permutation(len(prompts))
+def control_prompts(examples: Sequence[Example], seed: int) -> dict[str, list[str]]:
+    """Prompts that say nothing about their image. Shuffling gives each image or volume another's prompt."""
+    prompts, volumes = first_prompts(examples), volumes_of([example.case for example in examples])
+    cycle = np.random.default_rng(seed).permutation(len(volumes))
     donor = dict(zip(cycle, np.roll(cycle, 1), strict=True))
-    return {"empty": [""] * len(prompts), "shuffled": [prompts[donor[i]] for i in range(len(prompts))]}
+    shuffled = [prompts[volumes[donor[i]].start] for i, volume in enumerate(volumes) for _ in volume]
+    return {"empty": [""] * len(prompts), "shuffled": shuffled}
 
 
-def predict_examples(
-    segmenter: Segmenter, examples: Sequence[Example], prompts: Sequence[str], batch_size: int
-) -> Iterator[tuple[Bool[np.ndarray, "h w"], Bool[np.ndarray, "h w"]]]:
-    """Each example's prediction and truth."""
+def score(
+    segmenter: Segmenter,
+    examples: Sequence[Example],
+    prompts: Sequence[str],
+    tolerance: float | None = None,
+    resolution: str = "image",
+) -> list[Score]:
+    """A score for each flat image and each volume. Without a `tolerance`, no distances are measured.
 
-    def to_request(index: int) -> Request:
-        arrays, truth = examples[index].read()
-        inputs = {name: array for name, array in arrays.items() if name != "mask"}
-        return Request(inputs, [prompts[index]], truth.height, truth.width, truth)
-
-    if not examples:
-        return
-    _announce(segmenter, examples, prompts)
-    for request, (logits,) in segmenter.stream(in_threads(to_request, range(len(examples))), batch_size):
-        yield logits > 0, request.tag.unpack()
-
-
-def score(segmenter: Segmenter, examples: Sequence[Example], prompts: Sequence[str]) -> list[Overlap]:
-    """Each process scores a share of the examples, and all get every result, in order."""
-    # All announce every prompt, so that all refuse a bad one, and pad the others alike.
-    _announce(segmenter, examples, prompts)
-    own = [index for group in cluster.own_share(_volumes(examples)) for index in group]
-    results = predict_examples(
-        segmenter, [examples[i] for i in own], [prompts[i] for i in own], segmenter.batch_size(len(examples))
-    )
-    rows = [dataclasses.astuple(Overlap.of(*result)) for result in track(results, len(own), "Scoring")]
-    return [Overlap(*row) for share in cluster.gather(rows) for row in share]
-
-
-def _announce(segmenter: Segmenter, examples: Sequence[Example], prompts: Sequence[str]) -> None:
+    Each process scores a share, and all get every result, in order.
+    """
     model = segmenter.model
+    # All announce every prompt, so that all refuse a bad one, and pad the others alike.
     model.expect(p for example, p in zip(examples, prompts, strict=True) if model.reads_prompt(example.case))
+    volumes = cluster.own_share(volumes_of([example.case for example in examples]))
+    # Asked for at the model's size, logits are not resized in the thread that feeds the devices.
+    height, width = model.preprocessing.layout()["mask"][0]
+
+    def to_request(place: tuple[int, range]) -> Request:
+        arrays, truth = examples[place[0]].read()
+        inputs = {name: array for name, array in arrays.items() if name != "mask"}
+        return Request(inputs, [prompts[place[0]]], height, width, (arrays["mask"], truth, len(place[1])))
+
+    def compare(result: tuple[Request, list[Float[np.ndarray, "y x"]]]) -> Score | _Masks:
+        (target, truth, slices), logits = result[0].tag, result[1][0]
+        if resolution == "model":
+            spacing = truth.spacing and _scaled(truth.spacing, truth.height, truth.width, model.preprocessing)
+            masks = _Masks(logits > 0, target > 0, spacing)
+        else:
+            restored = model.preprocessing.restore(logits, truth.height, truth.width)
+            masks = _Masks(restored > 0, truth.unpack(), truth.spacing)
+        return masks if slices > 1 else _measure([masks], tolerance)
+
+    requests = in_threads(to_request, ((index, volume) for volume in volumes for index in volume))
+    compared = in_threads(compare, segmenter.stream(requests, segmenter.batch_size(len(examples))))
+    progress: Iterator[Any] = track(compared, sum(map(len, volumes)), "Scoring")
+    rows, lengths = [], iter(map(len, volumes))
+    for first in progress:
+        # Volumes are measured here, one at a time, because each may take a gigabyte.
+        rest = list(itertools.islice(progress, next(lengths) - 1))
+        rows.append(dataclasses.astuple(_measure([first, *rest], tolerance) if rest else first))
+    return [Score(*row) for share in cluster.gather(rows) for row in share]
 
 
-def _volumes(examples: Sequence[Example]) -> list[list[int]]:
-    """The examples' indices, with a volume's slices together and each flat image alone."""
+def summarise_examples(examples: Sequence[Example], scores: Sequence[Score]) -> dict[str, Any]:
+    """All the metrics of what `score` returned, with their intervals."""
+    cases = [example.case for example in examples]
+    return summarise_fully(scores, [subject_of(cases[volume.start]) for volume in volumes_of(cases)])
 
-    def volume(index: int) -> object:
-        case = examples[index].case
-        return index if case.slice is None else case.image
 
-    return [list(group) for _, group in itertools.groupby(range(len(examples)), volume)]
+def _measure(slices: Sequence[_Masks], tolerance: float | None) -> Score:
+    predictions, truths, spacings = zip(*slices, strict=True)
+    return measure(np.stack(predictions), np.stack(truths), spacings[0], tolerance)
+
+
+def _scaled(
+    spacing: tuple[float, ...], height: int, width: int, preprocessing: Preprocessing
+) -> tuple[float, ...]:
+    """The spacing of the model's pixels, of which the image may cover only some."""
+    covered = preprocessing.target(np.ones((height, width), bool))
+    rows, columns = (np.count_nonzero(covered.any(axis)) for axis in (1, 0))
+    return (float(spacing[0] * height / rows), float(spacing[1] * width / columns), *spacing[2:])

@@ -6,47 +6,88 @@ import typer
 
 from medseg_jax.cli.options import Overrides, RunArgument, parse
 from medseg_jax.errors import UserError
+from medseg_jax.tolerance import DEFAULT_TOLERANCE
 
 if TYPE_CHECKING:
-    from medseg_jax.report.page import Section
+    from medseg_jax.report.section import Section
+
+Splits = Annotated[
+    str | None,
+    typer.Option(metavar="A[,B]", help="Among train, val and test. By default test, or else val."),
+]
+Tolerance = Annotated[
+    float,
+    typer.Option(metavar="DISTANCE", help="For NSD, in millimetres where known, or else pixels."),
+]
 
 
 def evaluate(
     run: RunArgument,
     data: Annotated[list[str], typer.Option(metavar="DIR", help="A data folder or table.")],
-    split: Annotated[
-        str | None,
-        typer.Option(metavar="A[,B]", help="Among train, val and test. By default test, or else val."),
-    ] = None,
+    split: Splits = None,
     controls: Annotated[
         bool, typer.Option("--controls", help="Also score empty and shuffled prompts.")
     ] = False,
+    resolution: Annotated[
+        str, typer.Option(metavar="image|model", help="Score at each image's own size, or at the model's.")
+    ] = "image",
+    tolerance: Tolerance = DEFAULT_TOLERANCE,
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Leave this image out. Repeatable.")
+    ] = None,
     out: Annotated[str | None, typer.Option(metavar="DIR", help="By default, a folder in RUN/eval.")] = None,
     overrides: Overrides = None,
 ) -> None:
-    """Score a model against masks, each image at its own size."""
+    """Score a model against masks."""
     from medseg_jax import cluster
     from medseg_jax.commands.evaluate import Job, evaluate
 
     if len(data) > 1:
         raise UserError("`medseg eval` scores one --data at a time.")
-    splits = list(dict.fromkeys(name.strip().lower() for name in split.split(","))) if split else []
+    job = Job(data[0], _splits(split), controls, out, parse(overrides), resolution, tolerance, exclude or ())
     cluster.join()
-    section, folder = evaluate(run, Job(data[0], splits, controls, out, parse(overrides)))
+    section, folder = evaluate(run, job)
     if cluster.is_leader():
         print_scores(section)
         print(f"Results: {folder}")
 
 
+def score(
+    predictions: Annotated[str, typer.Argument(metavar="PREDICTIONS", help="A folder of masks, or one.")],
+    masks: Annotated[
+        str, typer.Argument(metavar="MASKS", help="The true masks, or a data folder or table that has them.")
+    ],
+    out: Annotated[str, typer.Option(metavar="DIR", help="Where to write the scores and the report.")],
+    split: Splits = None,
+    tolerance: Tolerance = DEFAULT_TOLERANCE,
+    missing: Annotated[
+        str, typer.Option(metavar="refuse|empty|skip", help="What to do where a prediction is missing.")
+    ] = "refuse",
+    prediction_label: Annotated[
+        str | None, typer.Option(metavar="LABEL", help="The predictions' label, if it is not data.label.")
+    ] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Score any tool's masks as `eval` would."""
+    from medseg_jax.commands.score import Comparison, score_masks
+
+    job = Comparison(
+        predictions, masks, _splits(split), tolerance, missing, prediction_label, parse(overrides)
+    )
+    print_scores(score_masks(job, out))
+    print(f"Results: {out}")
+
+
 def print_scores(section: "Section") -> None:
-    print(f"{section.title}: {section.metrics['n']} images")
-    keys = ("dice_pooled", "dice_mean", "iou_pooled", "iou_mean")
-    print(f"  {'prompts':<9}", *(f"{key:>12}" for key in keys))
-    for name, metrics in {"as given": section.metrics, **section.controls}.items():
-        print(f"  {name:<9}", *(f"{metrics[key]:12.4f}" for key in keys))
-    for remark in section.remarks:
+    print(f"{section.title}: {section.extent()}")
+    table = section.table()
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+    intervals = ["In brackets: 95% bootstrap intervals."] if section.metrics["intervals"] else []
+    for remark in intervals + section.remarks:
         print(f"  {remark}")
 
 
-def score() -> None:
-    raise NotImplementedError
+def _splits(names: str | None) -> list[str]:
+    return list(dict.fromkeys(name.strip().lower() for name in names.split(","))) if names else []

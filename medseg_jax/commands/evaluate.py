@@ -1,103 +1,131 @@
 """`medseg eval`."""
 
-import contextlib
 import dataclasses
 import itertools
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from etils import epath
 
 from medseg_jax import cluster
-from medseg_jax.data.case import SPLITS
+from medseg_jax.commands.score_files import (
+    REPORT,
+    choose_splits,
+    earlier_job,
+    refuse_others_files,
+    write_scores,
+)
 from medseg_jax.data.folders import read_folders, require_prompts
 from medseg_jax.data.splits import as_seen, split_for_evaluation
 from medseg_jax.data.store import Example, prepare
 from medseg_jax.errors import UserError, suggest
-from medseg_jax.evaluator import control_prompts, first_prompts, score
-from medseg_jax.files import PathLike, absolute, write_csv, write_json
-from medseg_jax.metrics import summarise
+from medseg_jax.evaluator import RESOLUTIONS, control_prompts, first_prompts, score, summarise_examples
+from medseg_jax.files import PathLike, absolute
+from medseg_jax.metrics import Score
 from medseg_jax.recipes import override, with_folders
-from medseg_jax.report.page import Section, describe_results, write_report
+from medseg_jax.report.page import describe_results, write_report
+from medseg_jax.report.section import Section
 from medseg_jax.saved_model import SavedModel, read_saved_model
 from medseg_jax.segmenter import Segmenter, load_saved
 from medseg_jax.settings import Recipe
-
-_FILES = ("metrics.json", "per_image.csv", "report.html")
-_PER_IMAGE = ("name", "split", "prompt", "dice", "iou", "overlap_pixels", "predicted_pixels", "true_pixels")
+from medseg_jax.tolerance import DEFAULT_TOLERANCE, check_tolerance
+from medseg_jax.volumes import name_of, volumes_of
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """With no `splits`, it takes test, or else val."""
+    """With no `splits`, it takes test, or else val. `exclude` has names as in `per_image.csv`."""
 
     data: str
     splits: Sequence[str] = ()
     controls: bool = False
     out: PathLike | None = None
     overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    resolution: str = "image"
+    tolerance: float = DEFAULT_TOLERANCE
+    exclude: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        check_tolerance(self.tolerance)
+        if self.resolution not in RESOLUTIONS:
+            raise UserError(
+                f"--resolution cannot be {self.resolution}. {suggest(self.resolution, RESOLUTIONS)}"
+            )
 
 
 def evaluate(run: PathLike, job: Job) -> tuple[Section, epath.Path]:
     """Score a saved model. Returns the results, and the folder that they were written to."""
-    for name in job.splits:
-        if name not in SPLITS:
-            raise UserError(f"--split {name} is not a split. {suggest(name, SPLITS)}")
-    if job.out is not None and _earlier_job(absolute(job.out)) is None:
-        raise UserError(
-            f"{job.out} has a report or scores that are not from `medseg eval`. Choose another --out."
-        )
+    if job.out is not None:
+        refuse_others_files(job.out)
     saved = read_saved_model(run)
     return evaluate_segmenter(load_saved(saved, job.overrides), saved, job)
 
 
 def evaluate_segmenter(segmenter: Segmenter, saved: SavedModel, job: Job) -> tuple[Section, epath.Path]:
+    """Every process gets the metrics. Only the leader's section has pictures."""
     recipe, seen = _recipe_for(segmenter.recipe, job), as_seen(saved.seen)
     (cases,) = read_folders(recipe.data)
     splits = split_for_evaluation(prepare(cases, segmenter.model.preprocessing), seen)
-    names = list(job.splits) or ["test" if splits["test"] else "val"]
-    for name in names:
-        if not splits[name]:
-            present = ", ".join(other for other in SPLITS if splits[other])
-            raise UserError(f"{job.data} has no {name} images. Choose with --split among: {present}.")
-    examples = [example for name in names for example in splits[name]]
+    names = choose_splits(job.splits, [name for name, part in splits.items() if part], job.data)
+    split_of = {example.row: name for name in names for example in splits[name]}
+    examples, left_out = _leave_out([example for name in names for example in splits[name]], job)
     _check(examples, segmenter, job)
 
+    def scored(texts: Sequence[str]) -> list[Score]:
+        return score(segmenter, examples, texts, job.tolerance, job.resolution)
+
     prompts = first_prompts(examples)
-    overlaps = score(segmenter, examples, prompts)
-    others = control_prompts(prompts, recipe.seed) if job.controls else {}
-    controls = {name: summarise(score(segmenter, examples, texts)) for name, texts in others.items()}
+    scores = scored(prompts)
+    others = control_prompts(examples, recipe.seed) if job.controls else {}
+    controls = {name: summarise_examples(examples, scored(texts)) for name, texts in others.items()}
     title = f"{absolute(job.data).name}, {' and '.join(names)}"
     if cluster.is_leader():
-        section = describe_results(title, segmenter, examples, overlaps, controls)
+        section = describe_results(title, segmenter, examples, scores, controls)
     else:
-        section = Section(title, summarise(overlaps), controls, [], "", {})
-    trained_on = sum(example.image_digest in seen["train"] for example in examples)
-    section.remarks.extend(_remarks(recipe, job, trained_on, prompts))
-
-    identity = {
-        "model": str(saved.folder),
-        "data": str(absolute(job.data)),
-        "splits": names,
-        "set": dict(job.overrides),
-    }
+        section = Section(title, summarise_examples(examples, scores), controls)
+    section.metrics["resolution"] = job.resolution
+    firsts = [examples[volume.start] for volume in volumes_of([example.case for example in examples])]
+    trained_on = sum(example.image_digest in seen["train"] for example in firsts)
+    section.remarks.extend(_remarks(recipe, job, trained_on, prompts, left_out))
 
     def write() -> str:
+        identity = _identity(saved, job, names)
         folder = absolute(job.out) if job.out else _default_folder(saved, identity)
-        metrics_file, per_image_file, report_file = (folder / name for name in _FILES)
-        extras = {"trained_on": trained_on, "remarks": section.remarks, "job": identity}
-        write_json(metrics_file, section.metrics | ({"controls": controls} if controls else {}) | extras)
-        split_of = [name for name in names for _ in splits[name]]
-        rows = [
-            (example.case.name, name, prompt, o.dice, o.iou, o.both, o.predicted, o.true)
-            for example, name, prompt, o in zip(examples, split_of, prompts, overlaps, strict=True)
-        ]
-        write_csv(per_image_file, _PER_IMAGE, rows)
-        write_report(report_file, f"{saved.folder.parent.name}/{saved.folder.name}", recipe, [section])
+        rows = (
+            (name_of(example.case), split_of[example.row], prompt, result)
+            for example, prompt, result in zip(firsts, first_prompts(firsts), scores, strict=True)
+        )
+        write_scores(folder, section, rows, {"trained_on": trained_on, "left_out": left_out, "job": identity})
+        write_report(folder / REPORT, f"{saved.folder.parent.name}/{saved.folder.name}", recipe, [section])
         return str(folder)
 
     return section, epath.Path(cluster.from_leader(write))
+
+
+def _leave_out(examples: Sequence[Example], job: Job) -> tuple[list[Example], list[str]]:
+    """The examples to score, and the names of the others."""
+    names, unwanted = {name_of(example.case) for example in examples}, set(job.exclude)
+    if unknown := sorted(unwanted - names):
+        raise UserError(
+            f"--exclude {unknown[0]} is not among the images to score. Give names as in per_image.csv, "
+            f"such as {min(names)}."
+        )
+    if unwanted == names:
+        raise UserError(f"No image of {job.data} is left to score.")
+    return [example for example in examples if name_of(example.case) not in unwanted], sorted(unwanted)
+
+
+def _identity(saved: SavedModel, job: Job, splits: list[str]) -> dict[str, Any]:
+    """Jobs that differ in any of this get different folders."""
+    return {
+        "model": str(saved.folder),
+        "data": str(absolute(job.data)),
+        "splits": splits,
+        "resolution": job.resolution,
+        "tolerance": job.tolerance,
+        "exclude": sorted(job.exclude),
+        "set": dict(job.overrides),
+    }
 
 
 def _recipe_for(trained: Recipe, job: Job) -> Recipe:
@@ -123,8 +151,12 @@ def _check(examples: Sequence[Example], segmenter: Segmenter, job: Job) -> None:
         )
 
 
-def _remarks(recipe: Recipe, job: Job, trained_on: int, prompts: Sequence[str]) -> list[str]:
+def _remarks(
+    recipe: Recipe, job: Job, trained_on: int, prompts: Sequence[str], left_out: Sequence[str]
+) -> list[str]:
     remarks = [f"The model was trained on {trained_on} of these images."] if trained_on else []
+    if left_out:
+        remarks.append(f"Images left out, as asked: {len(left_out)}. metrics.json names them.")
     for key in ("text", "label"):
         if (value := getattr(recipe.data, key)) is not None and f"data.{key}" not in job.overrides:
             remarks.append(f"data.{key} is {value!r}, as in training; --set data.{key}=null undoes that.")
@@ -141,13 +173,4 @@ def _default_folder(saved: SavedModel, identity: Mapping[str, Any]) -> epath.Pat
     else:
         parent = run / f"{saved.folder.name}-eval"
     folders = (parent / "-".join([*parts, *([str(n)] if n > 1 else [])]) for n in itertools.count(1))
-    return next(folder for folder in folders if _earlier_job(folder) in ({}, identity))
-
-
-def _earlier_job(folder: epath.Path) -> Mapping[str, Any] | None:
-    """The job whose results are in `folder`: empty if there are none, and None if they are not ours."""
-    if not any((folder / name).exists() for name in _FILES):
-        return {}
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        return json.loads((folder / _FILES[0]).read_bytes())["job"]
-    return None
+    return next(folder for folder in folders if earlier_job(folder) in ({}, identity))

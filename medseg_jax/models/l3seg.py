@@ -112,6 +112,12 @@ class L3SegModel:
         )
         return logits, state["batch_stats"]
 
+    def explain(
+        self, variables: Tree, features: Any, batch: Batch, logits: Float[Array, "b y x"]
+    ) -> dict[str, Float[Array, "b _h _w"]]:
+        # The decoder's last features weighted by the class's weights. The head is linear, so it did that.
+        return {"Class activation": logits - variables["params"]["decoder"]["head"]["bias"]}
+
     def augment(self, key: jax.Array, batch: Batch) -> Batch:
         image, mask = random_zoom(
             key, batch["image"], batch["mask"], self.settings.zoom_probability, _ZOOM_RANGE

@@ -35,7 +35,7 @@ class Preprocessing(Protocol):
 
 
 class Model(Protocol):
-    """`encode`, `decode`, `augment` and `loss` are pure and run under `jit`; the rest runs on the host."""
+    """`encode`, `decode`, `explain`, `augment` and `loss` are pure and run under `jit`; the rest is not."""
 
     @property
     def preprocessing(self) -> Preprocessing: ...
@@ -77,6 +77,11 @@ class Model(Protocol):
         self, variables: Tree, features: Any, batch: Batch, train: bool
     ) -> tuple[Float[Array, "b y x"], Tree]:
         """Logits, and the new `batch_stats`."""
+
+    def explain(
+        self, variables: Tree, features: Any, batch: Batch, logits: Float[Array, "b y x"]
+    ) -> dict[str, Float[Array, "b _h _w"]]:
+        """Maps behind these `logits`, by caption. Each covers what they cover, at any size and scale."""
 
     def augment(self, key: jax.Array, batch: Batch) -> Batch: ...
 

@@ -1,5 +1,6 @@
 """Simple-ViLMedSAM behind the application's protocol."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
@@ -38,6 +39,8 @@ from vilmedsam_jax import (
     ViLMedSAMConfig,
     m2ib,
 )
+from vilmedsam_jax.decoder_attention import decoder_attention
+from vilmedsam_jax.refinement import refine_by_affinity
 
 # Saved models that use them rely on these sizes.
 _TINY_SAM = SamConfig(
@@ -147,6 +150,20 @@ class ViLMedSAMModel:
             variables, features, batch["map"], train=train, method="decode", mutable="batch_stats"
         )
         return logits, state["batch_stats"]
+
+    def explain(
+        self, variables: Tree, features: Any, batch: Batch, logits: Float[Array, "b y x"]
+    ) -> dict[str, Float[Array, "b _h _w"]]:
+        maps = collections.OrderedDict()  # `jit` would sort a plain dictionary.
+        if self.settings.prompter:
+            maps["Initial attribution"] = batch["map"]
+            maps["Refined attribution"] = refine_by_affinity(features, batch["map"])
+        if self.settings.decoder:
+            grid, patch = self.module.config.grid, self.module.config.sam.patch
+            region = jax.nn.sigmoid(logits).reshape(-1, grid, patch, grid, patch).mean((2, 4))
+            attention = decoder_attention(self.module, variables, features, batch["map"], region)
+            maps["Attention to the prompt"], maps["Attention to the image"] = attention
+        return maps
 
     def augment(self, key: jax.Array, batch: Batch) -> Batch:
         if not self.settings.flips:

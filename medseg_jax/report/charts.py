@@ -33,9 +33,9 @@ def validation_curves(validation: Sequence[Mapping[str, float]]) -> bytes:
     return _svg(axes)
 
 
-def dice_histogram(scores: Sequence[float]) -> bytes:
-    axes = _axes("Dice", "Images")
-    axes.hist(scores, bins=20, range=(0, 1), color=_COLOURS[0], rwidth=0.9)
+def histogram(label: str, scores: Sequence[float], highest: float) -> bytes:
+    axes = _axes(label, "Images")
+    axes.hist(scores, bins=20, range=(0, highest), color=_COLOURS[0], rwidth=0.9)
     axes.xaxis.set_major_locator(MaxNLocator(5))
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     return _svg(axes)

@@ -1,77 +1,75 @@
-"""Gathering results into one HTML file that needs no other."""
+"""The report on a model. Nothing here speaks to a job's other processes."""
 
-import base64
-import dataclasses
-import io
-from collections.abc import Mapping, Sequence
-from importlib import resources
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-import jinja2
+import jax
+import numpy as np
 from etils import epath
+from jaxtyping import Float
 from PIL import Image
 
-from medseg_jax.data.images import read_image
+from medseg_jax import devices
 from medseg_jax.data.store import Example
-from medseg_jax.evaluator import first_prompts, predict_examples
-from medseg_jax.files import write_atomically
-from medseg_jax.metrics import Overlap, summarise
+from medseg_jax.data.threads import in_threads
+from medseg_jax.evaluator import first_prompts, summarise_examples
+from medseg_jax.metrics import Score
+from medseg_jax.models.protocol import stack
 from medseg_jax.recipes import to_yaml
 from medseg_jax.report import charts, overlays
+from medseg_jax.report.document import write_document
+from medseg_jax.report.section import (
+    THUMBNAIL_PIXELS,
+    Picture,
+    Section,
+    cases_to_show,
+    draw_histograms,
+    draw_panels,
+    svg_uri,
+)
 from medseg_jax.segmenter import Segmenter
 from medseg_jax.settings import Recipe
 from medseg_jax.training.history import read_lines
 from medseg_jax.training.run import Run
+from medseg_jax.volumes import name_of, volumes_of
 
-_CASES_PER_ROW = 4
-_THUMBNAIL_PIXELS = 320
-
-
-@dataclasses.dataclass(frozen=True)
-class Picture:
-    name: str
-    prompt: str
-    dice: float
-    image: str
-    overlay: str
-
-
-@dataclasses.dataclass(frozen=True)
-class Section:
-    """The results on one set of examples. `controls` has the metrics with other prompts."""
-
-    title: str
-    metrics: dict[str, float]
-    controls: Mapping[str, dict[str, float]]
-    remarks: list[str]
-    histogram: str
-    gallery: dict[str, list[Picture]]
+__all__ = ["Section", "describe_results", "write_report"]
+Plane = Float[np.ndarray, "_h _w"]
 
 
 def describe_results(
     title: str,
     segmenter: Segmenter,
     examples: Sequence[Example],
-    overlaps: Sequence[Overlap],
-    controls: Mapping[str, dict[str, float]] | None = None,
+    results: Sequence[Score],
+    controls: Mapping[str, dict[str, Any]] | None = None,
 ) -> Section:
     """The few pictured cases are predicted again, so that scoring need not keep any masks."""
-    rows = _cases_to_show(overlaps)
-    indices = [index for row in rows.values() for index in row]
-    chosen = [examples[index] for index in indices]
-    prompts = first_prompts(chosen)
-    results = predict_examples(segmenter, chosen, prompts, segmenter.batch_size(len(examples)))
+    cases, rows = [example.case for example in examples], cases_to_show(results)
+    volumes, indices = volumes_of(cases), [index for row in rows.values() for index in row]
+    chosen = [examples[volumes[index][results[index].fullest]] for index in indices]
+    preprocessing = segmenter.model.preprocessing
 
-    pictures = {}
-    for index, example, prompt, (prediction, truth) in zip(indices, chosen, prompts, results, strict=True):
-        image = overlays.thumbnail(read_image(example.case.image), _THUMBNAIL_PIXELS)
-        overlay = overlays.draw_overlay(image, prediction, truth)
-        pictures[index] = Picture(
-            example.case.name, prompt, overlaps[index].dice, _jpeg(image), _jpeg(overlay)
-        )
-    histogram = _svg(charts.dice_histogram([overlap.dice for overlap in overlaps]))
-    gallery = {heading: [pictures[index] for index in row] for heading, row in rows.items()}
-    remarks = segmenter.model.remarks([example.case for example in examples])
-    return Section(title, summarise(overlaps), controls or {}, remarks, histogram, gallery)
+    def draw(job: tuple[int, Example, tuple[Plane, dict[str, Plane]]]) -> Picture:
+        index, example, (logits, maps) = job
+        image, case = overlays.thumbnail(example.picture(), THUMBNAIL_PIXELS), example.case
+
+        def over_image(plane: Plane) -> Plane:
+            resized = Image.fromarray(plane).resize(logits.shape[::-1], Image.Resampling.BILINEAR)
+            return preprocessing.restore(np.asarray(resized), image.height, image.width)
+
+        maps = {caption: over_image(plane) for caption, plane in maps.items()}
+        panels = draw_panels(image, over_image(logits) > 0, example.read()[1].unpack(), maps)
+        name = name_of(case) + ("" if case.slice is None else f", slice {case.slice}")
+        return Picture(name, first_prompts([example])[0], results[index], panels)
+
+    explained = _explain(segmenter, chosen, segmenter.batch_size(len(examples)))
+    # A slice's picture takes its whole volume to decode, so those go one at a time.
+    each = in_threads if len(volumes) == len(cases) else map
+    pictures = iter(each(draw, zip(indices, chosen, explained, strict=True)))
+    gallery = {heading: [next(pictures) for _ in row] for heading, row in rows.items()}
+    metrics, remarks = summarise_examples(examples, results), segmenter.model.remarks(cases)
+    return Section(title, metrics, controls or {}, remarks, draw_histograms(results), gallery)
 
 
 def write_report(
@@ -79,40 +77,25 @@ def write_report(
 ) -> None:
     curves = {}
     if run and (history := read_lines(run.history)):
-        curves["Training loss by step"] = _svg(charts.loss_curve(history))
+        curves["Training loss by step"] = svg_uri(charts.loss_curve(history))
     if run and (validation := read_lines(run.validation)):
-        curves["Validation Dice by epoch"] = _svg(charts.validation_curves(validation))
-    legend = {"Correct": overlays.CORRECT, "Missed": overlays.MISSED, "Extra": overlays.EXTRA}
-
-    source = (resources.files("medseg_jax.report") / "template.html").read_text("utf-8")
-    template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    page = template.render(
-        title=title, sections=sections, curves=curves, legend=legend, recipe=to_yaml(recipe)
-    )
-    write_atomically(path, page)
+        curves["Validation Dice by epoch"] = svg_uri(charts.validation_curves(validation))
+    write_document(path, title, sections, to_yaml(recipe), curves)
 
 
-def _cases_to_show(overlaps: Sequence[Overlap]) -> dict[str, list[int]]:
-    """Correctly empty cases score 1 and show nothing, so they appear only if there are no others."""
-    visible = [i for i, overlap in enumerate(overlaps) if overlap.predicted or overlap.true]
-    ranked = sorted(visible or range(len(overlaps)), key=lambda index: -overlaps[index].dice)
-    count = _CASES_PER_ROW
-    if len(ranked) <= 3 * count:
-        return {"Best to worst": ranked}
-    middle = (len(ranked) - count) // 2
-    return {"Best": ranked[:count], "Typical": ranked[middle : middle + count], "Worst": ranked[-count:]}
-
-
-def _data_uri(media_type: str, content: bytes) -> str:
-    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
-
-
-def _svg(content: bytes) -> str:
-    return _data_uri("image/svg+xml", content)
-
-
-def _jpeg(image: Image.Image) -> str:
-    content = io.BytesIO()
-    # Through raw pixels, so that none of the file's metadata comes along.
-    Image.frombytes("RGB", image.size, image.tobytes()).save(content, "JPEG", quality=90, subsampling=0)
-    return _data_uri("image/jpeg", content.getvalue())
+def _explain(
+    segmenter: Segmenter, examples: Sequence[Example], batch_size: int
+) -> Iterator[tuple[Plane, dict[str, Plane]]]:
+    """Each example's logits and maps. In batches like those of scoring, only `explain` is compiled anew."""
+    model, variables = segmenter.model, segmenter.variables
+    explain = devices.jit_on(segmenter.mesh, model.explain)
+    for start in range(0, len(examples), batch_size):
+        group = list(examples[start : start + batch_size])
+        padded = group + group[-1:] * (batch_size - len(group))
+        inputs = stack([{k: v for k, v in example.read()[0].items() if k != "mask"} for example in padded])
+        batch = devices.split_batch(model.batch(inputs, first_prompts(padded)), segmenter.mesh)
+        features = segmenter._encode(variables, batch)
+        logits = segmenter._decode(variables, features, batch)
+        logits, maps = jax.device_get((logits, explain(variables, features, batch, logits)))
+        for row in range(len(group)):
+            yield logits[row], {caption: planes[row].astype(np.float32) for caption, planes in maps.items()}

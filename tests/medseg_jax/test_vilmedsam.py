@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 
 import jax
@@ -60,7 +61,10 @@ def test_a_run_learns_and_validates_on_other_images(run):
     assert np.mean(losses[-4:]) < 0.8 * np.mean(losses[:4])
     splits = splits_of(run)
     assert len(splits["val"]) == 8 and not splits["val"] & splits["train"]
-    assert "random CLIP" in (run / "report.html").read_text("utf-8")
+    report = (run / "report.html").read_text("utf-8")
+    assert "random CLIP" in report
+    maps = ["Initial attribution", "Refined attribution", "Attention to the prompt", "Attention to the image"]
+    assert re.findall(r'alt="(.*?)"', report)[-4:] == maps
 
 
 def test_several_words_encode_the_image_once(run, scans, empty_cache, monkeypatch):

@@ -1,0 +1,100 @@
+"""The masks that `score` compares with: loose files, or those of a data set."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+from etils import epath
+from jaxtyping import Bool
+from PIL import Image
+
+from medseg_jax.commands.pairing import Files, masks_in, names_of, without_images
+from medseg_jax.data.case import Case
+from medseg_jax.data.images import Spacing, is_image, is_volume, read_image, stem_of
+from medseg_jax.data.layouts import read_cases
+from medseg_jax.data.lookup import children
+from medseg_jax.data.masks import read_mask_file, select_voxels
+from medseg_jax.data.samples import map_samples, picture_of
+from medseg_jax.errors import UserError
+from medseg_jax.settings import DataSettings, Folder
+from medseg_jax.volumes import name_of, subject_of, volumes_of
+
+Mask = tuple[Bool[np.ndarray, "slices h w"], Spacing | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Truth:
+    """`source` is the file whose grid it lies on, and `picture` gives a slice of its image, if known."""
+
+    name: str
+    source: epath.Path
+    aliases: Sequence[str]
+    read: Callable[[], Mask]
+    picture: Callable[[int], Image.Image] | None
+    subject: Hashable
+    split: str | None = None
+
+
+def find_truths(root: epath.Path, settings: DataSettings) -> list[Truth]:
+    loose = masks_in(root) if root.is_dir() else [(root,)] * is_image(root)
+    # A data set may have a stray picture beside its folders, and masks may have overlays beside them.
+    if not loose or any(path.is_dir() for path in children(root) if not is_image(path)):
+        try:
+            cases = read_cases(Folder(path=str(root)), settings)
+            return [_of_cases(cases[volume.start : volume.stop]) for volume in volumes_of(cases)]
+        except UserError:
+            if not loose:
+                raise
+    return [_of_files(files, image, settings) for files, image in without_images(loose)]
+
+
+def read_union(files: Files, label: str | None, grid: epath.Path) -> Mask:
+    """One mask from its files. A volume must lie where `grid` does."""
+    masks, spacings = zip(*(_read_on(grid, path, label) for path in files), strict=True)
+    for path, mask in zip(files, masks, strict=True):
+        require_one_size(path, mask, files[0], masks[0])
+    return functools.reduce(np.logical_or, masks), spacings[0]
+
+
+def require_one_size(path: epath.Path, mask: np.ndarray, other_path: epath.Path, other: np.ndarray) -> None:
+    if mask.shape != other.shape:
+        sizes = [" × ".join(map(str, reversed(m.shape[len(m) == 1 :]))) for m in (mask, other)]
+        raise UserError(
+            f"{path} is {sizes[0]} pixels, but {other_path} is {sizes[1]}. "
+            "Save both at the image's own size and orientation."
+        )
+
+
+def _read_on(grid: epath.Path, path: epath.Path, label: str | None) -> Mask:
+    if not (is_volume(grid) and is_volume(path)):
+        mask, spacing = read_mask_file(path, label)
+        return mask.reshape(-1, *mask.shape[-2:]), spacing
+    from medseg_jax.data.nifti import read_geometry, read_volume
+
+    wanted = read_geometry(grid)
+    values, geometry = read_volume(path, wanted)
+    if geometry.shape == wanted.shape and not geometry.coincides_with(wanted):
+        raise UserError(f"{path} lies elsewhere in space than {grid}. Save it with that file's affine.")
+    return select_voxels(values, path, label), geometry.spacing
+
+
+def _of_files(files: Files, image: epath.Path | None, settings: DataSettings) -> Truth:
+    read = functools.partial(read_union, files, settings.label, files[0])
+    picture = (lambda _: read_image(image, settings.window)) if image and not is_volume(image) else None
+    return Truth(stem_of(image or files[0]), files[0], names_of(image or files[0]), read, picture, files[0])
+
+
+def _of_cases(cases: Sequence[Case]) -> Truth:
+    def read() -> Mask:
+        # With the image, because the spacing is the image's.
+        samples = map_samples(lambda _, sample: sample(), cases)
+        masks, spacings = zip(*((sample.truth, sample.picture.spacing) for sample in samples), strict=True)
+        return np.stack(masks), spacings[0]
+
+    def picture(index: int) -> Image.Image:
+        return picture_of(cases[index]).image
+
+    case = cases[0]
+    aliases = [*names_of(case.image), name_of(case), *map(stem_of, case.masks[:1])]
+    return Truth(name_of(case), case.image, aliases, read, picture, subject_of(case), case.split)
