@@ -54,15 +54,15 @@ def score(
     # All announce every prompt, so that all refuse a bad one, and pad the others alike.
     model.expect(p for example, p in zip(examples, prompts, strict=True) if model.reads_prompt(example.case))
     volumes = cluster.own_share(volumes_of([example.case for example in examples]))
-    # Asked for at the model's size, logits are not resized in the thread that feeds the devices.
-    height, width = model.preprocessing.layout()["mask"][0]
 
     def to_request(place: tuple[int, range]) -> Request:
         arrays, truth = examples[place[0]].read()
         inputs = {name: array for name, array in arrays.items() if name != "mask"}
-        return Request(inputs, [prompts[place[0]]], height, width, (arrays["mask"], truth, len(place[1])))
+        return Request(
+            inputs, [prompts[place[0]]], truth.height, truth.width, (arrays["mask"], truth, len(place[1]))
+        )
 
-    def compare(result: tuple[Request, list[Float[np.ndarray, "y x"]]]) -> Score | _Masks:
+    def compare(result: tuple[Request, Float[np.ndarray, "1 y x"]]) -> Score | _Masks:
         (target, truth, slices), logits = result[0].tag, result[1][0]
         if resolution == "model":
             spacing = truth.spacing and _scaled(truth.spacing, truth.height, truth.width, model.preprocessing)
@@ -73,7 +73,9 @@ def score(
         return masks if slices > 1 else _measure([masks], tolerance)
 
     requests = in_threads(to_request, ((index, volume) for volume in volumes for index in volume))
-    compared = in_threads(compare, segmenter.stream(requests, segmenter.batch_size(len(examples))))
+    compared = in_threads(
+        compare, segmenter.stream_at_model_size(requests, segmenter.batch_size(len(examples)))
+    )
     progress: Iterator[Any] = track(compared, sum(map(len, volumes)), "Scoring")
     rows, lengths = [], iter(map(len, volumes))
     for first in progress:

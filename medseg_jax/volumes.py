@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Hashable, Sequence
 
 from medseg_jax.data.case import Case
-from medseg_jax.data.images import stem_of
 
 
 def volumes_of(cases: Sequence[Case]) -> list[range]:
@@ -21,7 +20,7 @@ def volumes_of(cases: Sequence[Case]) -> list[range]:
 
 def name_of(case: Case) -> str:
     """A slice goes by its volume's name."""
-    return case.name if case.slice is None else stem_of(case.image)
+    return case.name if case.slice is None else case.name.removesuffix(f"#{case.slice}")
 
 
 def subject_of(case: Case) -> Hashable:

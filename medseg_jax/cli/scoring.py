@@ -35,6 +35,10 @@ def evaluate(
     exclude: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Leave this image out. Repeatable.")
     ] = None,
+    without_duplicates: Annotated[
+        bool,
+        typer.Option("--without-duplicates", help="Leave out near-duplicates of the train split's images."),
+    ] = False,
     out: Annotated[str | None, typer.Option(metavar="DIR", help="By default, a folder in RUN/eval.")] = None,
     overrides: Overrides = None,
 ) -> None:
@@ -44,7 +48,8 @@ def evaluate(
 
     if len(data) > 1:
         raise UserError("`medseg eval` scores one --data at a time.")
-    job = Job(data[0], _splits(split), controls, out, parse(overrides), resolution, tolerance, exclude or ())
+    choices = (resolution, tolerance, exclude or (), without_duplicates)
+    job = Job(data[0], _splits(split), controls, out, parse(overrides), *choices)
     cluster.join()
     section, folder = evaluate(run, job)
     if cluster.is_leader():

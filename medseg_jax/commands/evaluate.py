@@ -8,6 +8,7 @@ from typing import Any
 from etils import epath
 
 from medseg_jax import cluster
+from medseg_jax.commands.exclusion import rows_duplicating, rows_named
 from medseg_jax.commands.score_files import (
     REPORT,
     choose_splits,
@@ -44,6 +45,7 @@ class Job:
     resolution: str = "image"
     tolerance: float = DEFAULT_TOLERANCE
     exclude: Sequence[str] = ()
+    without_duplicates: bool = False
 
     def __post_init__(self) -> None:
         check_tolerance(self.tolerance)
@@ -68,7 +70,9 @@ def evaluate_segmenter(segmenter: Segmenter, saved: SavedModel, job: Job) -> tup
     splits = split_for_evaluation(prepare(cases, segmenter.model.preprocessing), seen)
     names = choose_splits(job.splits, [name for name, part in splits.items() if part], job.data)
     split_of = {example.row: name for name in names for example in splits[name]}
-    examples, left_out = _leave_out([example for name in names for example in splits[name]], job)
+    examples, left_out = _leave_out(
+        [example for name in names for example in splits[name]], splits["train"], job
+    )
     _check(examples, segmenter, job)
 
     def scored(texts: Sequence[str]) -> list[Score]:
@@ -102,17 +106,19 @@ def evaluate_segmenter(segmenter: Segmenter, saved: SavedModel, job: Job) -> tup
     return section, epath.Path(cluster.from_leader(write))
 
 
-def _leave_out(examples: Sequence[Example], job: Job) -> tuple[list[Example], list[str]]:
+def _leave_out(
+    examples: Sequence[Example], train: Sequence[Example], job: Job
+) -> tuple[list[Example], list[str]]:
     """The examples to score, and the names of the others."""
-    names, unwanted = {name_of(example.case) for example in examples}, set(job.exclude)
-    if unknown := sorted(unwanted - names):
+    rows = rows_named(examples, job.exclude)
+    if job.without_duplicates:
+        rows |= rows_duplicating(examples, train)
+    if len(rows) == len(examples):
         raise UserError(
-            f"--exclude {unknown[0]} is not among the images to score. Give names as in per_image.csv, "
-            f"such as {min(names)}."
+            f"No image of {job.data} is left to score. Leave out fewer, or choose another --split."
         )
-    if unwanted == names:
-        raise UserError(f"No image of {job.data} is left to score.")
-    return [example for example in examples if name_of(example.case) not in unwanted], sorted(unwanted)
+    names = sorted({name_of(example.case) for example in examples if example.row in rows})
+    return [example for example in examples if example.row not in rows], names
 
 
 def _identity(saved: SavedModel, job: Job, splits: list[str]) -> dict[str, Any]:
@@ -124,6 +130,7 @@ def _identity(saved: SavedModel, job: Job, splits: list[str]) -> dict[str, Any]:
         "resolution": job.resolution,
         "tolerance": job.tolerance,
         "exclude": sorted(job.exclude),
+        "without_duplicates": job.without_duplicates,
         "set": dict(job.overrides),
     }
 
@@ -155,7 +162,7 @@ def _remarks(
     recipe: Recipe, job: Job, trained_on: int, prompts: Sequence[str], left_out: Sequence[str]
 ) -> list[str]:
     remarks = [f"The model was trained on {trained_on} of these images."] if trained_on else []
-    if left_out:
+    if job.exclude or job.without_duplicates:
         remarks.append(f"Images left out, as asked: {len(left_out)}. metrics.json names them.")
     for key in ("text", "label"):
         if (value := getattr(recipe.data, key)) is not None and f"data.{key}" not in job.overrides:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 import subprocess
 import sys
 
@@ -109,6 +110,15 @@ def test_eval_at_the_models_size_and_without_named_images(medseg, trained_run, p
     )
     assert "--exclude typo" in medseg(*command, "--exclude", "typo", fails=True)
     assert "Did you mean model" in medseg(*command, "--resolution", "models", fails=True)
+
+
+def test_eval_can_leave_out_near_duplicates_of_training_images(medseg, trained_run, phantoms, tmp_path):
+    data = shutil.copytree(phantoms, tmp_path / "data")
+    brighter = Image.open(data / "images/train_007.png").point(lambda value: min(value + 9, 255))
+    brighter.save(data / "images/test_002.png")
+    medseg("eval", trained_run, "--data", data, "--without-duplicates", "--out", tmp_path)
+    metrics, rows = results(tmp_path)
+    assert metrics["left_out"] == ["test_002"] and len(rows) == 10 and "test_002" not in rows
 
 
 def test_spacing_follows_the_resizing():
