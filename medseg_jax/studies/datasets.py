@@ -113,7 +113,7 @@ def with_prompts(dataset: Dataset, prompts: Mapping[epath.Path, Sequence[str]]) 
     """Its test images alone, each with the first of its `prompts`."""
     examples = [_changed(e, prompts=(prompts[e.case.image][0],)) for e in dataset.part("test")]
     dataset = dataclasses.replace(dataset, folder=dataset.folder.model_copy(update={"text": None}))
-    return _relisted(dataset, examples, DataSettings(), "Long prompts need one image file and one mask each")
+    return _relisted(dataset, examples, DataSettings(), "For long prompts, give its image files")
 
 
 def _changed(example: Example, **changes: Any) -> Example:

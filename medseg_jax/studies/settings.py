@@ -9,8 +9,14 @@ from medseg_jax.recipes import Flat, flatten, load_recipe, override
 from medseg_jax.settings import Recipe
 from medseg_jax.studies.definition import Row, Study, load_study
 
-# They leave a model as it would have been.
-UNIMPORTANT = ("checkpoint.every_steps", "data.folders")
+# They do not shape a model, or count by their content. The micro-batch does shape batch norm.
+UNIMPORTANT = (
+    "checkpoint.every_steps",
+    "data.folders",
+    "model.remat",
+    "train.profile_steps",
+    "train.sharding",
+)
 _ADAPT = "adapt."
 
 
