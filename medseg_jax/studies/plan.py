@@ -74,7 +74,7 @@ class Planner:
         self.targets = [
             name for name in folders if (name in only if only else name not in self.study.unscored)
         ]
-        self._read = functools.cache(self._read_uncached)
+        self._datasets: dict[tuple[str, DataSettings, str], Dataset] = {}
         self._held: dict[Section, Model] = {}
         if unknown := [name for name in only if name not in folders]:
             raise UserError(
@@ -158,9 +158,12 @@ class Planner:
             return f"{name} has no separate prompts at the level {data.prompts}."
         return None
 
-    def _read_uncached(self, name: str, data: DataSettings, preprocessing: Preprocessing) -> Dataset:
-        folder = self.folders[name]
-        return with_test_split(Dataset(name, folder, prepare(read_cases(folder, data), preprocessing)), data)
+    def _read(self, name: str, data: DataSettings, preprocessing: Preprocessing) -> Dataset:
+        folder, key = self.folders[name], (name, data, repr(preprocessing))
+        if key not in self._datasets:
+            examples = prepare(read_cases(folder, data), preprocessing)
+            self._datasets[key] = with_test_split(Dataset(name, folder, examples), data)
+        return self._datasets[key]
 
     def _with_long_prompts(self, datasets: Sequence[Dataset]) -> list[Dataset]:
         # All at once, so that a name which fits images of two data sets is refused.

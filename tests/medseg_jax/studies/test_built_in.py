@@ -4,7 +4,6 @@ import csv
 import gc
 import json
 
-import jax
 import numpy as np
 import pytest
 from etils import epath
@@ -49,16 +48,6 @@ def root(tmp_path_factory):
         "image,text\ntest_000,a round and rather dark spot\ntest_001,an oval lesion"
     )
     return root
-
-
-@pytest.fixture(autouse=True)
-def quick_compiling():
-    """Thirteen kinds of step compile here, and each runs twice."""
-    flag = "jax_disable_most_optimizations"
-    usual = jax.config.values[flag]
-    jax.config.update(flag, True)
-    yield
-    jax.config.update(flag, usual)
 
 
 def live_segmenters():
