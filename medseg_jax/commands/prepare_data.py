@@ -68,11 +68,11 @@ def _prompts_by_level(
     folder: Folder, settings: DataSettings, data: DataSet
 ) -> dict[str, list[tuple[str, ...]]]:
     """Every level that the source offers, since one model wants the sentence and the other the word."""
-    prompts = {settings.prompts: [case.prompts for case in data.cases]}
+    prompts: dict[str, list[tuple[str, ...]]] = {settings.prompts: [case.prompts for case in data.cases]}
     for level in typing.get_args(PromptLevel):
         if level not in prompts and (data.layout == "medvlsm" or not re.fullmatch(r"p\d", level)):
             with contextlib.suppress(UserError):
                 cases = read_cases(folder.model_copy(update={"prompts": level}), settings)
                 if [case.name for case in cases] == [case.name for case in data.cases]:
                     prompts[level] = [case.prompts for case in cases]
-    return dict(prompts)
+    return prompts

@@ -14,7 +14,7 @@ from jaxtyping import Complex, Float, Int, UInt8
 from PIL import Image
 
 _SIDE, _COARSE, _SHORTLIST = 64, 12, 5
-# On BUSI and QaTa-COV19, copies with other marks or crops score above it, and different scans below 0.45.
+# BUSI's copies with other marks or crops score above it, and different chest X-rays below 0.45.
 NEAR = 0.55
 # The cycles per image that count as detail, and how many of the miniature's pixels a copy may be shifted by.
 _DETAIL, _MAX_SHIFT = (3, 20), 6

@@ -6,12 +6,14 @@ import gzip
 import math
 import zlib
 from collections.abc import Iterator
+from typing import cast
 
 import nibabel
 import numpy as np
 from etils import epath
 from jaxtyping import Float, Shaped
 from nibabel import orientations
+from nibabel.arrayproxy import ArrayProxy
 
 from medseg_jax.data.images import Spacing, limit_pixels
 from medseg_jax.errors import UserError
@@ -113,7 +115,7 @@ def read_volume(
 ) -> tuple[Shaped[np.ndarray, "slices h w"], Geometry]:
     """The rescaled values. A file that does not say how it lies takes `fallback`, if that has its shape."""
     with _opened(path) as image:
-        geometry, voxels = Geometry(image.header), image.dataobj
+        geometry, voxels = Geometry(image.header), cast(ArrayProxy, image.dataobj)
         if fallback and not geometry.is_placed and fallback.header.get_data_shape() == image.shape:
             geometry = fallback
         values = np.asarray(voxels, None if (voxels.slope, voxels.inter) == (1, 0) else np.float32)

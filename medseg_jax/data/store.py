@@ -104,7 +104,7 @@ class PreparedCases(OfflineBuilder, skip_registration=True):  # type: ignore[cal
 def prepare(cases: Sequence[Case], preprocessing: Preprocessing) -> list[Example]:
     """The cases as examples, from the cache if the same files were prepared in the same way before."""
     # The leader goes first. The others then find its result, unless each host has a cache of its own.
-    digests = [tuple(pair) for pair in cluster.from_leader(lambda: digests_of(cases))]
+    digests = [(image, truth) for image, truth in cluster.from_leader(lambda: digests_of(cases))]
     open_store = functools.cache(lambda: _open_store(cases, preprocessing, digests))
     cluster.from_leader(lambda: len(open_store()))
     return [Example(case, *digests[row], open_store(), row) for row, case in enumerate(cases)]

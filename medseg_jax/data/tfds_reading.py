@@ -113,7 +113,7 @@ def read_cases(folder: epath.Path, options: Options) -> list[Case]:
     if (folder / INDEX_FILE).exists():
         return _indexed_cases(folder, splits, options)
     options.require_level(folder, "full", "word")
-    cases = []
+    cases: list[Case] = []
     for name, split in splits.items():
         word = re.match("[a-z]*", name.lower())
         role = SPLIT_NAMES.get(word[0] if word else "")
