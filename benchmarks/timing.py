@@ -2,30 +2,35 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+
+_BUDGET_SECONDS = 30
 
 
-def compare(
-    candidates: Mapping[str, Callable[[], object]], rounds: int, warm_up: int = 1
-) -> dict[str, float]:
-    """Run the candidates in turn, so that drift hits all alike, and print how each compares with the first.
+def timed(work):
+    start = time.perf_counter()
+    result = work()
+    return time.perf_counter() - start, result
 
-    Each must return only once its work is done. Returns the median seconds by name.
-    """
-    seconds: dict[str, list[float]] = {name: [] for name in candidates}
-    for index in range(warm_up + rounds):
+
+def take_turns(candidates, rounds):
+    """Each candidate's seconds in each round. They take turns, so that drift hits all alike."""
+    seconds = {name: [timed(run)[0]] for name, run in candidates.items()}
+    round_seconds = sum(times[0] for times in seconds.values())
+    for _ in range((rounds or min(max(round(_BUDGET_SECONDS / round_seconds), 3), 15)) - 1):
         for name, run in candidates.items():
-            start = time.perf_counter()
-            run()
-            if index >= warm_up:
-                seconds[name].append(time.perf_counter() - start)
+            seconds[name].append(timed(run)[0])
+    return seconds
 
+
+def print_table(seconds, notes):
+    """Median times, and each candidate's ratio to the first: the median over rounds, and the range."""
     ours, width = next(iter(seconds.values())), max(map(len, seconds))
     for name, times in seconds.items():
         ratios = [theirs / mine for theirs, mine in zip(times, ours, strict=True)]
-        ratio = f"{statistics.median(ratios):5.2f}× ours ({min(ratios):.2f} to {max(ratios):.2f})"
+        spread = f"{statistics.median(ratios):5.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
+        if times is ours:
+            spread = f"({min(times):.3f} to {max(times):.3f} s)"
         print(
-            f"{name:<{width}}  {statistics.median(times):7.3f} s  {'' if times is ours else ratio}",
+            f"{name:<{width}}  {statistics.median(times):7.3f} s  {spread:<24} {notes.get(name, '')}",
             flush=True,
         )
-    return {name: statistics.median(times) for name, times in seconds.items()}

@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from medseg_jax.errors import UserError
+from medseg_nn.attention_kernels import Backend
 
 T = TypeVar("T")
 AXIS = "data"
@@ -68,3 +69,14 @@ def compute_dtype(precision: str) -> jnp.dtype:
     if precision == "auto":
         precision = "float32" if jax.default_backend() == "cpu" else "bfloat16"
     return jnp.dtype(precision)
+
+
+def attention_backend(dtype: jnp.dtype) -> Backend:
+    device = jax.local_devices()[0]
+    if device.platform == "tpu":
+        return "splash"
+    # cuDNN's kernel needs an A100 or later. AMD's cards are GPUs too, with capabilities such as "gfx90a".
+    generation = device.compute_capability.partition(".")[0] if device.platform == "gpu" else ""
+    return (
+        "cudnn" if generation.isdecimal() and int(generation) >= 8 and dtype == jnp.bfloat16 else "portable"
+    )

@@ -40,6 +40,7 @@ class ViLMedSAMSettings(Section):
         "precision",
         "flips",
         "remat",
+        "fused_attention",
         "attribution",
         "beta",
         "sigma",
@@ -60,6 +61,7 @@ class ViLMedSAMSettings(Section):
     layer: NonNegativeInt | None = None
     flips: bool = True
     remat: bool = True
+    fused_attention: bool = True
     precision: Precision = "auto"
 
 

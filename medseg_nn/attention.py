@@ -1,15 +1,23 @@
 """Scaled dot-product attention, with its softmax in float32."""
 
 import functools
-from collections.abc import Callable
+import logging
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Shaped
+from jaxtyping import Array, Bool, Float
 
+from medseg_nn.attention_kernels import FEWEST_KEYS, KERNELS, Backend
 from medseg_nn.per_device import per_device
+from medseg_nn.query_blocks import QUERY_BLOCK, map_query_blocks
 
-_QUERY_BLOCK = 256
+
+class GridBias(NamedTuple):
+    """For keys on a grid, in reading order: a term for the key's row plus one for its column."""
+
+    rows: Float[Array, "*batch q rows"]
+    columns: Float[Array, "*batch q columns"]
 
 
 def attention_weights(
@@ -34,55 +42,57 @@ def attention(
     key: Float[Array, "*batch k d"],
     value: Float[Array, "*batch k e"],
     *,
-    bias: Float[Array, "*#batch #q k"] | None = None,
+    bias: Float[Array, "*#batch #q k"] | GridBias | None = None,
     key_mask: Bool[Array, "*#batch k"] | None = None,
     scale: float | None = None,
+    backend: Backend = "portable",
 ) -> Float[Array, "*batch q e"]:
-    """`softmax(scale · Q Kᵀ + bias) V` over the keys where `key_mask` is True. Heads are a batch axis."""
-    weights = attention_weights(query, key, bias=bias, key_mask=key_mask, scale=scale)
+    """`softmax(scale · Q Kᵀ + bias) V` over the keys where `key_mask` is True. Heads are a batch axis.
+
+    Without a mask or a bias array, long sequences go to the `backend`'s kernel or else in blocks of queries,
+    and nothing the size of queries × keys is kept for the gradient.
+    """
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    if key_mask is not None or not isinstance(bias, GridBias | None):
+        return _plain(query, bias, key, value, key_mask=key_mask, scale=scale)
+    if backend != "portable" and query.ndim > 2 and key.shape[-2] >= FEWEST_KEYS[backend]:
+        try:
+            return per_device(KERNELS[backend], (*_fold(query * scale, key, bias), value))
+        except NotImplementedError as refusal:
+            _report_refusal(backend, str(refusal))
+    attend = functools.partial(_plain, scale=scale)
+    if key.shape[-2] <= QUERY_BLOCK:
+        return attend(query, bias, key, value)
+    return map_query_blocks(attend, (query, bias), (key, value))
+
+
+def _plain(
+    query: Array, bias: Array | GridBias | None, key: Array, value: Array, **options: Any
+) -> Float[Array, "*batch q e"]:
+    if isinstance(bias, GridBias):
+        bias = (bias.rows[..., :, None] + bias.columns[..., None, :]).reshape(*query.shape[:-1], -1)
+    weights = attention_weights(query, key, bias=bias, **options)
     return jnp.einsum("...qk,...ke->...qe", weights.astype(value.dtype), value)
 
 
-def map_query_blocks(
-    attend: Callable[..., Array],
-    per_query: tuple[Shaped[Array, "*batch q _"], ...],
-    shared: tuple[Shaped[Array, "*batch _ _"], ...],
-) -> Float[Array, "*batch q e"]:
-    """`attend(*per_query, *shared)`, a block of queries at a time.
+def _fold(
+    query: Float[Array, "*batch q d"], key: Float[Array, "*batch k d"], bias: GridBias | None
+) -> tuple[Float[Array, "*batch q wider"], Float[Array, "*batch k wider"]]:
+    """The bias as further channels: the queries carry its terms, and each key picks its row and column."""
+    if bias is None:
+        return query, key
+    height, width = bias.rows.shape[-1], bias.columns.shape[-1]
+    row, column = jnp.divmod(jnp.arange(height * width), width)
+    codes = jnp.concatenate([jax.nn.one_hot(row, height), jax.nn.one_hot(column, width)], -1)
+    codes = jnp.broadcast_to(codes, (*key.shape[:-1], height + width))
+    return jnp.concatenate([query, *bias], -1, query.dtype), jnp.concatenate([key, codes], -1, key.dtype)
 
-    The backward pass recomputes each block, so nothing the size of queries × keys is ever held.
-    """
-    count = per_query[0].shape[-2]
-    if count <= _QUERY_BLOCK:
-        return attend(*per_query, *shared)
 
-    def split(x: Array) -> Array:
-        x = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, -count % _QUERY_BLOCK), (0, 0)])
-        return jnp.moveaxis(x.reshape(*x.shape[:-2], -1, _QUERY_BLOCK, x.shape[-1]), -3, 0)
-
-    def all_heads(per_query: tuple[Array, ...], shared: tuple[Array, ...]) -> Array:
-        recomputed = jax.checkpoint(attend, prevent_cse=False)
-        blocks = jax.lax.map(lambda block: recomputed(*block, *shared), jax.tree.map(split, per_query))
-        blocks = jnp.moveaxis(blocks, 0, -3)
-        return blocks.reshape(*blocks.shape[:-3], -1, blocks.shape[-1])[..., :count, :]
-
-    def head_by_head(*operands: tuple[Array, ...]) -> Array:
-        heads = jax.tree.map(lambda x: x.reshape(-1, *x.shape[-2:]), operands)
-        return jax.lax.map(lambda head: all_heads(*head), heads).reshape(*operands[0][0].shape[:-1], -1)
-
-    # One head's block of scores fits a CPU's cache; an accelerator wants all the work it can get.
-    by_platform = functools.partial(jax.lax.platform_dependent, cpu=head_by_head, default=all_heads)
-    return (
-        per_device(by_platform, (per_query, shared))
-        if per_query[0].ndim > 2
-        else all_heads(per_query, shared)
+@functools.cache
+def _report_refusal(backend: Backend, reason: str) -> None:
+    logging.getLogger(__name__).warning(
+        "Some attention runs without %s, and so more slowly. %s", backend, reason
     )
-
-
-def attention_in_blocks(
-    query: Float[Array, "*batch q d"], key: Float[Array, "*batch k d"], value: Float[Array, "*batch k e"]
-) -> Float[Array, "*batch q e"]:
-    return map_query_blocks(attention, (query,), (key, value))
 
 
 def split_heads(x: Float[Array, "*batch n c"], heads: int) -> Float[Array, "*batch heads n d"]:

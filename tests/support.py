@@ -40,3 +40,11 @@ def randomised(tree, seed=0):
         return np.asarray(values, np.float32)
 
     return jax.tree.map_with_path(draw, tree)
+
+
+def pretend_gpu(monkeypatch, capability):
+    """Lets JAX's own cuDNN code check shapes and lower as it would beside a card of this capability."""
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91_000)
+    monkeypatch.setattr(cudnn, "check_compute_capability", lambda needed: float(capability) >= float(needed))

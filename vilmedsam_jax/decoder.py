@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from medseg_nn.attention import attention_in_blocks
+from medseg_nn.attention import attention
+from medseg_nn.attention_kernels import Backend
 from medseg_nn.conv import Conv1x1, Conv3x3
 from medseg_nn.mlp import Mlp
 from medseg_nn.multi_head import MultiHeadAttention
@@ -64,6 +65,7 @@ class Decoder(nn.Module):
     config: DecoderConfig
     interaction: bool = True
     dtype: DTypeLike = jnp.float32
+    backend: Backend = "portable"
 
     @nn.compact
     def __call__(
@@ -86,7 +88,9 @@ class Decoder(nn.Module):
                 width, config.heads, config.attention_width, self.dtype, name=f"attention_{index}"
             )
             attended = attend(
-                x.reshape(batch, -1, width), context.reshape(batch, -1, width), attention_in_blocks
+                x.reshape(batch, -1, width),
+                context.reshape(batch, -1, width),
+                functools.partial(attention, backend=self.backend),
             )
             return LayerNorm(name=f"attention_norm_{index}")(x + attended.reshape(x.shape))
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from medseg_nn.attention import map_query_blocks
+from medseg_nn.query_blocks import map_query_blocks
 
 _SHARPNESS = 3.0
 _THRESHOLD_OVER_MEAN = 1.2

@@ -7,6 +7,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from medseg_nn import Adapter
+from medseg_nn.attention_kernels import Backend
 from medseg_nn.conv import Conv1x1, Conv3x3, PatchEmbedding
 from medseg_nn.mlp import Mlp
 from medseg_nn.norms import LayerNorm
@@ -23,11 +24,12 @@ class SamBlock(nn.Module):
     windowed: bool
     adapter: Adapter | None
     dtype: DTypeLike
+    backend: Backend
 
     @nn.compact
     def __call__(self, x: Float[Array, "b g g c"]) -> Float[Array, "b g g c"]:
         config = self.config
-        attend = SamAttention(config, self.windowed, self.adapter, self.dtype, name="attention")
+        attend = SamAttention(config, self.windowed, self.adapter, self.dtype, self.backend, name="attention")
         x += attend(LayerNorm(config.epsilon, name="attention_norm")(x))
         feed = Mlp(config.mlp_width, dtype=self.dtype, name="mlp")
         return x + feed(LayerNorm(config.epsilon, name="mlp_norm")(x))
@@ -40,6 +42,7 @@ class SamEncoder(nn.Module):
     adapter: Adapter | None = None
     dtype: DTypeLike = jnp.float32
     remat: bool = False
+    backend: Backend = "portable"
 
     @nn.compact
     def __call__(self, images: Float[Array, "b s s 3"]) -> Float[Array, "b g g c"]:
@@ -57,7 +60,7 @@ class SamEncoder(nn.Module):
 
         for index in range(config.depth):
             windowed = index not in config.global_blocks
-            block = SamBlock(config, windowed, self.adapter, self.dtype, name=f"block_{index}")
+            block = SamBlock(config, windowed, self.adapter, self.dtype, self.backend, name=f"block_{index}")
             x = call_rematerialised(block, x) if self.remat else block(x)
 
         x = Conv1x1(config.output_width, dtype=self.dtype, use_bias=False, name="neck_conv_1")(x)

@@ -7,20 +7,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from medseg_nn import AdaptedDense, Adapter, attention, resize_bilinear
-from medseg_nn.attention import join_heads, map_query_blocks, split_heads
+from medseg_nn.attention import GridBias, join_heads, split_heads
+from medseg_nn.attention_kernels import Backend
 from medseg_nn.windows import Windows
 from vilmedsam_jax.config import SamConfig
-
-
-def _attend_on_grid(
-    query: Float[Array, "*batch q d"],
-    row_bias: Float[Array, "*batch q rows"],
-    column_bias: Float[Array, "*batch q columns"],
-    key: Float[Array, "*batch rows*columns d"],
-    value: Float[Array, "*batch rows*columns d"],
-) -> Float[Array, "*batch q d"]:
-    bias = row_bias[..., :, None] + column_bias[..., None, :]
-    return attention(query, key, value, bias=bias.reshape(*query.shape[:-1], -1))
 
 
 class SamAttention(nn.Module):
@@ -28,6 +18,7 @@ class SamAttention(nn.Module):
     windowed: bool
     adapter: Adapter | None
     dtype: DTypeLike
+    backend: Backend
 
     @nn.compact
     def __call__(self, x: Float[Array, "b g g c"]) -> Float[Array, "b g g c"]:
@@ -55,7 +46,7 @@ class SamAttention(nn.Module):
                 ("column_offsets", "...yxd,xkd->...yxk"),
             )
         )
-        attended = map_query_blocks(_attend_on_grid, (query, *biases), (key, value))
+        attended = attention(query, key, value, bias=GridBias(*biases), backend=self.backend)
         return AdaptedDense(config.width, dtype=self.dtype, name="output")(windows.join(join_heads(attended)))
 
     def _offset_vectors(self, name: str, side: int) -> Float[Array, "side side d"]:

@@ -15,7 +15,7 @@ def count_parameters(tree: Tree) -> int:
 
 
 def count_multiply_adds(function: Callable[..., Any], *arguments: Any) -> int:
-    """In all products and convolutions, frozen ones included. A branch would count each of its arms."""
+    """In all products and convolutions, frozen ones included. Of branches, the last counts."""
     return _count(jax.make_jaxpr(function)(*arguments).jaxpr)
 
 
@@ -29,6 +29,8 @@ def _count(jaxpr: core.Jaxpr) -> int:
         elif equation.primitive.name == "conv_general_dilated":
             outputs = shapes[1][equation.params["dimension_numbers"].rhs_spec[0]]
             total += math.prod(shapes[2]) * math.prod(shapes[1]) // outputs
+        elif equation.primitive.name == "cond":  # In `platform_dependent`, that is the default.
+            total += _count(equation.params["branches"][-1].jaxpr)
         else:
             repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
             total += repeats * sum(map(_count, core.jaxprs_in_params(equation.params)))

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, UInt8
 from conversion.pretrained import build_module
 from medseg_jax.array_cache import ArrayCache
 from medseg_jax.data.case import Case
-from medseg_jax.devices import compute_dtype
+from medseg_jax.devices import attention_backend, compute_dtype
 from medseg_jax.errors import UserError
 from medseg_jax.models.attributor import PUBLISHED, TINY_CLIP, UNSET, Attributor, resolve_bottleneck
 from medseg_jax.models.augment import random_flips
@@ -206,7 +206,9 @@ class ViLMedSAMModel:
 def build(recipe: Recipe, saved: SavedModel | None) -> ViLMedSAMModel:
     settings = cast(ViLMedSAMSettings, recipe.model)
     base = load_base("sam", settings.sam, saved)
-    module = ViLMedSAM(model_config(settings, base and base.module.config), compute_dtype(settings.precision))
+    dtype = compute_dtype(settings.precision)
+    backend = attention_backend(dtype) if settings.fused_attention else "portable"
+    module = ViLMedSAM(model_config(settings, base and base.module.config), dtype, backend)
     pretrained = {"sam": base.params} if base else {}
     init = functools.partial(module.init, **_example(module.config))
     variables = initial_variables(init, pretrained, recipe.seed, saved, apart=["clip"])

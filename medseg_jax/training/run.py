@@ -28,6 +28,7 @@ _OWNER = ".owner"
 _LIBRARIES = ("medseg-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain")
 _FIT_TO_MACHINE = (
     "checkpoint.every_steps",
+    "model.fused_attention",
     "model.remat",
     "train.micro_batch_size",
     "train.profile_steps",

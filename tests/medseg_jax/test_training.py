@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 import signal
@@ -18,27 +17,7 @@ from medseg_jax.saved_model import read_saved_model
 from medseg_jax.training import loop
 from medseg_jax.training.trainer import Trainer
 from medseg_nn import partition
-
-
-def losses(run):
-    lines = [json.loads(line) for line in (run / "history.jsonl").read_text().splitlines()]
-    assert [line["step"] for line in lines] == list(range(1, len(lines) + 1))
-    assert all(line["seconds"] > 0 for line in lines)
-    return [line["loss"] for line in lines]
-
-
-def assert_same_run(run, expected):
-    assert losses(run) == losses(expected)
-    for name in ("model/weights.safetensors", "model-last/weights.safetensors", "validation.jsonl"):
-        assert (run / name).read_bytes() == (expected / name).read_bytes()
-
-
-def before_step(monkeypatch, number, action):
-    """Calls `action` on the batch before the given step of this process."""
-    step, count = Trainer.step, iter(range(1, 10**6))
-    monkeypatch.setattr(
-        Trainer, "step", lambda self, b: step(self, action(b) or b if next(count) == number else b)
-    )
+from tests.medseg_jax.runs import assert_same_run, before_step, losses
 
 
 def test_a_run_learns_and_holds_its_files(trained_run):
@@ -92,8 +71,9 @@ def test_training_stops_early_and_keeps_the_best_model(medseg, train_command, tm
     monkeypatch.setattr(
         loop, "summarise", lambda overlaps: summarise(overlaps) | {"dice_pooled": next(scores)}
     )
-    medseg(*train_command, "--set", "train.patience=1", "--out", tmp_path)
+    medseg(*train_command, "--set", "train.patience=1", "--set=checkpoint.every_steps=5", "--out", tmp_path)
     assert len(losses(tmp_path)) == 16
+    assert sorted(map(int, os.listdir(tmp_path / "checkpoints"))) == [8, 15, 16]
     best, last = (
         safetensors.numpy.load_file(tmp_path / m / "weights.safetensors") for m in ("model", "model-last")
     )

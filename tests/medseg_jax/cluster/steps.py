@@ -10,6 +10,7 @@ import optax
 from PIL import Image
 
 from medseg_jax import cluster, devices
+from medseg_jax.data.phantoms import KINDS, draw_phantom
 from medseg_jax.models.protocol import stack
 from medseg_jax.models.registry import build_model
 from medseg_jax.recipes import load_recipe
@@ -27,13 +28,10 @@ def batches(model):
     for _ in range(STEPS):
         rows = []
         for _ in range(BATCH_SIZE):
-            image, given_map = (
-                Image.fromarray(rng.integers(0, 256, (24, 24, 3), np.uint8)) for _ in range(2)
-            )
-            mask = model.preprocessing.target(np.asarray(image)[..., 0] > 128)
-            rows.append(
-                ({**model.preprocessing.inputs(image, given_map), "mask": mask}, f"word{rng.integers(9)}")
-            )
+            (scan, masks), kind = draw_phantom(rng), rng.choice(list(KINDS))
+            image = Image.fromarray(scan).convert("RGB")
+            inputs = model.preprocessing.inputs(image, Image.fromarray(masks[kind]))
+            rows.append(({**inputs, "mask": model.preprocessing.target(masks[kind])}, KINDS[kind][0]))
         inputs, prompts = zip(*cluster.own_share(rows), strict=True)
         yield model.batch(stack(inputs), prompts)
 

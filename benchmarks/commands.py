@@ -1,0 +1,159 @@
+"""What a user waits for at the command line. Each command is timed as a whole process."""
+
+import contextlib
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from etils import epath
+
+from benchmarks.timing import print_table, take_turns, timed
+from medseg_jax import allocator
+from medseg_jax.data.phantoms import write_phantoms
+
+MEDSEG = ["-m", "medseg_jax"]
+_LOAD_AND_SAVE = (
+    "import sys, transformers as t; t.AutoModel.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2])"
+)
+
+
+def run(*arguments):
+    """Runs Python, and returns its peak resident size in bytes."""
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=log, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            log.seek(0)
+            sys.exit(f"{arguments} failed:\n{log.read()}")
+    return usage.ru_maxrss * 1024
+
+
+def measure(commands, rounds):
+    peaks = {}
+
+    def note(name):
+        return lambda: peaks.update({name: f"peak {commands[name]() / 1e9:.2f} GB"})
+
+    print_table(take_turns({name: note(name) for name in commands}, rounds), peaks)
+
+
+@contextlib.contextmanager
+def scratch():
+    """A folder, with an empty cache inside it."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
+        os.environ["MEDSEG_CACHE"] = os.path.join(folder, "cache")
+        yield Path(folder)
+
+
+def write_random_model(folder, name):
+    """A full-size model in the hub's layout. A process of its own keeps this one's memory out of the peaks."""
+    run("-m", "benchmarks.random_repository", name, folder / name)
+    return folder / name
+
+
+def show_help(options):
+    measure({"medseg --help": lambda: run(*MEDSEG, "--help")}, options.rounds)
+
+
+def data(options, images=2000, batch_size=32, steps=300):
+    from medseg_jax.data.folders import read_folders
+    from medseg_jax.data.loader import plan_batches, read_batches
+    from medseg_jax.data.store import prepare
+    from medseg_jax.models.preprocessing import Stretch
+    from medseg_jax.settings import DataSettings
+
+    def rate(title, count, work):
+        seconds, result = timed(work)
+        print(f"{title:<44}{count / seconds:8.0f} images/s", flush=True)
+        return result
+
+    allocator.keep_freed_memory()
+    with scratch() as folder:
+        write_phantoms(epath.Path(folder / "scans"), {"train": images})
+        for command in (["check", "--json"], ["prepare", "--out", folder / "prepared"]):
+            rate(
+                f"medseg data {command[0]}, {images} scans",
+                images,
+                lambda c=command: run(*MEDSEG, "data", *c, folder / "scans"),
+            )
+        (cases,) = read_folders(DataSettings(folders=[str(folder / "scans")]))
+        rate("Preparing them for training at 224 pixels", images, lambda: prepare(cases, Stretch(224)))
+        examples = rate("Finding them prepared", images, lambda: prepare(cases, Stretch(224)))
+        batches = read_batches(plan_batches(examples, batch_size, 0, steps))
+        rate("The loader alone", batch_size * steps, lambda: sum(1 for _ in batches))
+
+
+def train_and_predict(options, steps=24, batch_size=8, test_images=64):
+    """L³Seg with the paper's encoders."""
+    with scratch() as folder:
+        scans, model = folder / "scans", folder / "run"
+        write_phantoms(epath.Path(scans), {"train": steps * batch_size, "test": test_images})
+        settings = {f"model.{key}": write_random_model(folder, key) for key in ("vision", "text")}
+        settings |= {"train.epochs": 2, "train.batch_size": batch_size, "data.validation_fraction": 0}
+        train = [
+            "train",
+            "l3seg",
+            "--data",
+            scans,
+            "--out",
+            model,
+            *(f"--set={k}={v}" for k, v in settings.items()),
+        ]
+        measure({f"train, 2 epochs of {steps} steps, cold": lambda: run(*MEDSEG, *train)}, rounds=1)
+
+        predict = [*MEDSEG, "predict", model, "--out", folder / "masks", "--text=the dark lesion"]
+        images = sorted(scans.glob("images/test_*"))
+        shutil.rmtree(folder / "cache/compiled")
+        for title, rounds, command in (
+            ("predict, one image, cold", 1, [*predict, images[0]]),
+            ("predict, one image, warm", 5, [*predict, images[0]]),
+            (f"predict, {test_images} images, cold", 1, [*predict, *images]),
+            (f"predict, {test_images} images, warm", 1, [*predict, *images]),
+            (f"eval, {test_images} images", 1, [*MEDSEG, "eval", model, "--data", scans]),
+        ):
+            measure({title: lambda c=command: run(*c)}, rounds)
+        # Last, because it takes the device for this process.
+        _compare_epoch_with_bare_steps(model, steps, batch_size)
+
+
+def _compare_epoch_with_bare_steps(model, steps, batch_size):
+    from benchmarks import l3seg, models
+
+    # The second epoch's steps, with the saving of the first epoch's model that precedes them.
+    lines = (model / "history.jsonl").read_text().splitlines()[steps:]
+    epoch = sum(json.loads(line)["seconds"] for line in lines)
+    contest = l3seg.Contest(batch_size, 224)
+    trainer = models.trainer(contest.model, contest.recipe, l3seg.MESH)
+    batch = contest.model.batch(contest.inputs, contest.prompts)
+    bare = steps * statistics.median(timed(lambda: float(trainer.step(batch)["loss"]))[0] for _ in range(12))
+    print(
+        f"An epoch from files takes {epoch:.1f} s, {epoch / bare - 1:+.1%} against its bare steps.",
+        flush=True,
+    )
+
+
+def convert(options):
+    with scratch() as folder:
+        if options.source:
+            from conversion.sources import fetch
+
+            source = fetch(options.source).folder
+        else:
+            source = write_random_model(folder, "sam")
+
+        def into_new_folder(*command):
+            shutil.rmtree(folder / "out", ignore_errors=True)
+            return run(*command, folder / "out")
+
+        commands = {"medseg convert": lambda: into_new_folder(*MEDSEG, "convert", source, "--out")}
+        if not options.alone:
+            commands["transformers, loading and saving"] = lambda: into_new_folder(
+                "-c", _LOAD_AND_SAVE, source
+            )
+        measure(commands, options.rounds)

@@ -1,0 +1,99 @@
+"""A race between computations in this process: their agreement, time, memory and share of the machine."""
+
+import contextlib
+import ctypes
+import importlib.util
+import os
+import re
+import statistics
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.timing import print_table, take_turns, timed
+from medseg_jax import allocator, devices
+
+# Before any device is opened. The two sides share one allocator, and one chip.
+allocator.keep_freed_memory()
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
+for name, value in {
+    "VISIBLE_CHIPS": "0",
+    "CHIPS_PER_PROCESS_BOUNDS": "1,1,1",
+    "PROCESS_BOUNDS": "1,1,1",
+}.items():
+    os.environ.setdefault(f"TPU_{name}", value)
+
+ON_CPU = jax.default_backend() == "cpu"
+DTYPE = devices.compute_dtype("auto")
+PEER_DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
+OURS = "medseg-jax"
+MESH = devices.data_mesh()
+
+
+def peer_modes(options):
+    """Whether each peer is compiled. PyTorch cannot use a TPU, so there it has none."""
+    if options.alone or jax.default_backend() == "tpu" or not importlib.util.find_spec("torch"):
+        return {}
+    return {"PyTorch": False} | ({} if options.eager else {"PyTorch, compiled": True})
+
+
+def peer_precision():
+    import torch
+
+    return torch.autocast(PEER_DEVICE, torch.bfloat16, enabled=not ON_CPU)
+
+
+def race(options, title, candidates, multiply_adds, tolerance=1e-4):
+    """Each candidate, ours first, returns its result on the host, and so only once its work is done."""
+    peer = f", PyTorch {sys.modules['torch'].__version__}" if len(candidates) > 1 else ""
+    print(f"{title}; {devices.describe_devices()}, {DTYPE}, JAX {jax.__version__}{peer}", flush=True)
+    first = {name: timed(run) for name, run in candidates.items()}
+    ours, *others = (np.asarray(result, np.float64).ravel() for _, result in first.values())
+    error = max((np.linalg.norm(ours - other) / np.linalg.norm(other) for other in others), default=0)
+    if not (np.isfinite(ours).all() and error < (tolerance if ON_CPU else 5e-2)):
+        sys.exit(f"The sides do not compute the same thing: the relative error is {error:.1e}.")
+
+    memory = {name: _working_bytes(run, name.startswith(OURS)) for name, run in candidates.items()}
+    seconds, notes = take_turns(candidates, options.rounds), {}
+    for name, times in seconds.items():
+        compiling = max(first[name][0] - statistics.median(times), 0)
+        notes[name] = f"peak {memory[name] / 1e9:5.2f} GB, first call {compiling:3.0f} s longer"
+    print_table(seconds, notes)
+    rate, limit = 2 * multiply_adds / statistics.median(seconds[OURS]), _matrix_product_rate()
+    agreement = f" Outputs differ by {error:.1e}." if others else ""
+    print(
+        f"{rate / 1e9:.0f} GFLOP/s, {rate / limit:.0%} of the matrix-product rate of {limit / 1e9:.0f}.{agreement}"
+    )
+
+
+def _working_bytes(run, ours):
+    """On a CPU, how far one call raises the resident size. Elsewhere, the peak on the device, with weights."""
+    if ON_CPU:
+        with contextlib.suppress(OSError, AttributeError):  # Only Linux with glibc can tell.
+            ctypes.CDLL(None).malloc_trim(0)
+            Path("/proc/self/clear_refs").write_text("5")
+            before = _resident("VmRSS")
+            run()
+            return _resident("VmHWM") - before
+        return float("nan")
+    if ours:
+        return jax.local_devices()[0].memory_stats()["peak_bytes_in_use"]
+    cuda = sys.modules["torch"].cuda
+    cuda.reset_peak_memory_stats()
+    run()
+    return cuda.max_memory_allocated()
+
+
+def _resident(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def _matrix_product_rate():
+    side, product = 2048 if ON_CPU else 8192, jax.jit(jnp.matmul)
+    x = jax.random.normal(jax.random.key(0), (side, side), DTYPE)
+    best = min(timed(lambda: product(x, x).block_until_ready())[0] for _ in range(8))
+    return 2 * side**3 / best
