@@ -52,7 +52,7 @@ def scratch():
 
 
 def write_random_model(folder, name):
-    """A full-size model in the hub's layout. A process of its own keeps this one's memory out of the peaks."""
+    """A full-size model in the hub's layout. Another process writes it, so this one stays small."""
     run("-m", "benchmarks.random_repository", name, folder / name)
     return folder / name
 

@@ -61,17 +61,15 @@ def race(options, title, candidates, multiply_adds, tolerance=1e-4):
     seconds, notes = take_turns(candidates, options.rounds), {}
     for name, times in seconds.items():
         compiling = max(first[name][0] - statistics.median(times), 0)
-        notes[name] = f"peak {memory[name] / 1e9:5.2f} GB, first call {compiling:3.0f} s longer"
+        notes[name] = f"peak {memory[name] / 1e9:5.2f} GB, {compiling:3.0f} s compiling"
     print_table(seconds, notes)
     rate, limit = 2 * multiply_adds / statistics.median(seconds[OURS]), _matrix_product_rate()
     agreement = f" Outputs differ by {error:.1e}." if others else ""
-    print(
-        f"{rate / 1e9:.0f} GFLOP/s, {rate / limit:.0%} of the matrix-product rate of {limit / 1e9:.0f}.{agreement}"
-    )
+    print(f"{rate / 1e9:.0f} GFLOP/s, {rate / limit:.0%} of a large product's {limit / 1e9:.0f}.{agreement}")
 
 
 def _working_bytes(run, ours):
-    """On a CPU, how far one call raises the resident size. Elsewhere, the peak on the device, with weights."""
+    """On a CPU, how far one call raises the resident size. Elsewhere, the device's peak, with weights."""
     if ON_CPU:
         with contextlib.suppress(OSError, AttributeError):  # Only Linux with glibc can tell.
             ctypes.CDLL(None).malloc_trim(0)

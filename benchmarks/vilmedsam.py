@@ -127,7 +127,7 @@ class Peer:
 
 
 def _race(options, title, ours, peers):
-    """`ours` gives a JAX array. `peers` takes whether to compile, and gives functions of nothing by suffix."""
+    """`ours` gives a JAX array. `peers` takes whether to compile, and gives functions by suffix."""
 
     def on_host(peer):
         return lambda: peer().detach().float().cpu().numpy()

@@ -1,11 +1,12 @@
 """Writing results so that neither a crash nor a spreadsheet can spoil them."""
 
+import contextlib
 import csv
 import io
 import json
 import os
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from etils import epath
@@ -23,16 +24,24 @@ def absolute(path: PathLike) -> epath.Path:
     return epath.Path(os.path.realpath(os.path.expanduser(path)) if is_local(path) else path)
 
 
+@contextlib.contextmanager
+def naming_errors(path: epath.Path) -> Iterator[None]:
+    """A failed write, as on a full disk, does not say which file it was for."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = str(path) if error.errno else error.filename
+        raise
+
+
 def write_atomically(path: epath.Path, content: bytes | str) -> None:
     """Readers find the old file or the new one, never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
-        partial.replace(path)
-    except OSError as error:
-        error.filename = str(path) if error.errno else error.filename
-        raise
+        with naming_errors(path):
+            partial.write_bytes(content.encode() if isinstance(content, str) else content)
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 

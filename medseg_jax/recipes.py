@@ -77,7 +77,7 @@ def to_yaml(recipe: Recipe) -> str:
     return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
-class _StrictLoader(yaml.SafeLoader):
+class StrictLoader(yaml.SafeLoader):
     """PyYAML lets a repeated key silently replace the first."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -94,7 +94,7 @@ def _read(source: str, descendants: tuple[str, ...]) -> Flat:
     if source not in built_in and not epath.Path(source).is_file():
         raise UserError(f"{source} is neither a built-in recipe nor a file. {suggest(source, built_in)}")
     try:
-        content = yaml.load(built_in.get(source) or epath.Path(source).read_bytes(), _StrictLoader)
+        content = yaml.load(built_in.get(source) or epath.Path(source).read_bytes(), StrictLoader)
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{source} is not valid YAML: {error}") from error
     if not isinstance(content, dict):

@@ -48,8 +48,8 @@ class Segmenter:
     def __init__(self, model: Model, recipe: Recipe, variables: Tree | None = None) -> None:
         self.model, self.recipe, self.mesh = model, _with_shared_window(recipe), devices.local_mesh()
         self.variables = variables or devices.replicate(compact(model.variables, model), self.mesh)
-        self._encode = devices.jit_on(self.mesh, model.encode)
-        self._decode = devices.jit_on(self.mesh, self._logits_of)
+        self.encode = devices.jit_on(self.mesh, model.encode)
+        self.decode = devices.jit_on(self.mesh, self._logits_of)
 
     @property
     def window(self) -> Window | None:
@@ -150,8 +150,8 @@ class Segmenter:
             prompts = [request.prompts[turn % len(request.prompts)] for request in padded]
             batch = devices.split_batch(self.model.batch(inputs, prompts), self.mesh)
             if features is None:
-                features = self._encode(self.variables, batch)
-            turns.append(self._decode(self.variables, features, batch))
+                features = self.encode(self.variables, batch)
+            turns.append(self.decode(self.variables, features, batch))
         return turns
 
 

@@ -20,6 +20,7 @@ from medseg_jax.report.page import Section, describe_results, write_report
 from medseg_jax.saved_model import SavedModel, read_saved_model
 from medseg_jax.segmenter import Segmenter
 from medseg_jax.settings import Recipe
+from medseg_jax.tolerance import DEFAULT_TOLERANCE
 from medseg_jax.training.loop import Loop
 from medseg_jax.training.run import Run
 from medseg_jax.training.trainer import accumulation_steps
@@ -50,7 +51,7 @@ def train(recipe: Recipe, out: PathLike, explicit: Collection[str] = ()) -> tupl
         loop.finish()
         segmenter, sections = loop.best_segmenter(), []
         if examples := splits["val"]:
-            overlaps = score(segmenter, examples, first_prompts(examples))
+            overlaps = score(segmenter, examples, first_prompts(examples), DEFAULT_TOLERANCE)
             if cluster.is_leader():
                 sections.append(describe_results("Validation, best model", segmenter, examples, overlaps))
         cluster.from_leader(lambda: write_report(run.report, run.folder.name, recipe, sections, run))

@@ -94,8 +94,8 @@ def _explain(
         padded = group + group[-1:] * (batch_size - len(group))
         inputs = stack([{k: v for k, v in example.read()[0].items() if k != "mask"} for example in padded])
         batch = devices.split_batch(model.batch(inputs, first_prompts(padded)), segmenter.mesh)
-        features = segmenter._encode(variables, batch)
-        logits = segmenter._decode(variables, features, batch)
+        features = segmenter.encode(variables, batch)
+        logits = segmenter.decode(variables, features, batch)
         logits, maps = jax.device_get((logits, explain(variables, features, batch, logits)))
         for row in range(len(group)):
             yield logits[row], {caption: planes[row].astype(np.float32) for caption, planes in maps.items()}

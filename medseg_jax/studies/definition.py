@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 
 from medseg_jax.errors import UserError, suggest
 from medseg_jax.files import absolute
-from medseg_jax.recipes import _StrictLoader, built_in_recipes, flatten
+from medseg_jax.recipes import StrictLoader, built_in_recipes, flatten
 from medseg_jax.settings import Positive, Section
 
 Percent = Annotated[float, Field(ge=0, le=100)]
@@ -114,7 +114,7 @@ def _read(source: str, descendants: tuple[str, ...]) -> dict[str, Any]:
     if source not in built_in and not epath.Path(source).is_file():
         raise UserError(f"{source} is neither a built-in study nor a file. {suggest(source, built_in)}")
     try:
-        content = yaml.load(built_in.get(source) or epath.Path(source).read_bytes(), _StrictLoader)
+        content = yaml.load(built_in.get(source) or epath.Path(source).read_bytes(), StrictLoader)
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{source} is not valid YAML: {error}") from error
     if not isinstance(content, dict):

@@ -57,7 +57,7 @@ def on_own_devices(tree: T, mesh: Mesh, local_mesh: Mesh) -> T:
             leaf.shape, NamedSharding(local_mesh, PartitionSpec()), copies
         )
 
-    return structure.unflatten(map(localise, leaves))
+    return jax.tree.unflatten(structure, map(localise, leaves))
 
 
 @functools.cache

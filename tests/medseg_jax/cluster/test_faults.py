@@ -6,13 +6,16 @@ import os
 import re
 import shutil
 import subprocess
+import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from medseg_jax.cli.failures import explain
+from medseg_jax.saved_model import read_saved_model
 from tests.medseg_jax.runs import assert_same_run, before_step, losses
 
 
@@ -69,16 +72,18 @@ def small_disk(tmp_path):
 )
 def test_a_full_disk_loses_nothing(medseg, train_command, trained_run, small_disk, monkeypatch, step, room):
     run, filler = small_disk / "run", small_disk / "filler"
-    command = [*train_command, "--set=checkpoint.every_steps=7", "--out", run]
+    command = [*train_command, f"--set=checkpoint.every_steps={step}", "--out", run]
 
     def fill(_):
+        while not (run / "checkpoints/8").exists():
+            time.sleep(0.01)
         filler.write_bytes(bytes(shutil.disk_usage(small_disk).free - room))
 
     with monkeypatch.context() as patch:
         before_step(patch, step, fill)
         message = medseg(*command, fails=True)
     assert f"The disk that holds {run}" in message and "is full" in message
-    assert "8" in os.listdir(run / "checkpoints") and (run / "model/model.json").exists()
+    assert "8" in os.listdir(run / "checkpoints") and read_saved_model(run).variables
     filler.unlink()
     medseg(*command)
     assert_same_run(run, trained_run)
@@ -99,13 +104,12 @@ def test_running_out_of_memory_names_the_settings_that_help():
 def test_a_run_compiles_each_function_once_and_writes_events_and_a_trace(
     medseg, train_command, tmp_path, caplog
 ):
-    loader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     with jax.log_compiles(), caplog.at_level(logging.WARNING, "jax"):
         medseg(*train_command, "--set=train.profile_steps=2", "--out", tmp_path)
     compiled = collections.Counter(re.findall(r"Compiling jit\((\S+)\)", caplog.text))
     assert compiled["step"] == compiled["encode"] == 1 and set(compiled.values()) == {1}, compiled
 
-    events = loader.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     np.testing.assert_allclose([e.value for e in events.Scalars("train/loss")], losses(tmp_path))
     assert [e.step for e in events.Scalars("validation/dice_pooled")] == [8, 16, 24]
     assert list(tmp_path.glob("tensorboard/plugins/profile/*/*.xplane.pb"))

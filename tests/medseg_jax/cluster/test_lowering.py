@@ -10,21 +10,36 @@ from jax.sharding import AbstractMesh, AxisType
 from benchmarks.cluster import sharded_step
 from medseg_jax import devices
 from medseg_jax.recipes import load_recipe
+from tests.medseg_jax.cluster import jobs
 from tests.support import pretend_gpu
-
-KERNELS = {"cuda": ("cudnn", "__cudnn$fmhaSoftmaxBackward"), "tpu": ("splash", "tpu_custom_call")}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["l3seg", "vilmedsam"])
-@pytest.mark.parametrize(("platform", "sharding"), [("cuda", "data"), ("tpu", "full")])
-def test_the_full_size_step_lowers_for_eight_accelerators(recipe, platform, sharding, monkeypatch):
-    pretend_gpu(monkeypatch, "9.0")
-    (backend, kernel), mesh = KERNELS[platform], AbstractMesh((8,), (devices.AXIS,), (AxisType.Auto,))
+@pytest.mark.parametrize(
+    ("platform", "sharding", "backend"), [("cuda", "data", "portable"), ("tpu", "full", "splash")]
+)
+def test_the_full_size_step_lowers_for_eight_accelerators(recipe, platform, sharding, backend):
+    mesh = AbstractMesh((8,), (devices.AXIS,), (AxisType.Auto,))
     step, batch = sharded_step(load_recipe(recipe, {"train.sharding": sharding}), mesh, backend)
     program = step.trace(batch).lower(lowering_platforms=(platform,)).as_text()
     assert "mhlo.num_partitions = 8" in program and "stablehlo.convolution" in program
-    assert (kernel in program) == (recipe == "vilmedsam")
+    assert ("tpu_custom_call" in program) == (recipe == "vilmedsam" and platform == "tpu")
+
+
+def lower_with_cudnn():
+    pretend_gpu(pytest.MonkeyPatch(), "9.0")
+    recipe = load_recipe("vilmedsam", {"model.sam": "facebook/sam-vit-base"})
+    step, batch = sharded_step(recipe, devices.data_mesh(), "cudnn")
+    program = step.trace(batch).lower(lowering_platforms=("cuda",)).as_text()
+    assert "mhlo.num_partitions = 8" in program and "__cudnn$fmhaSoftmaxBackward" in program
+
+
+@pytest.mark.slow
+def test_the_step_lowers_with_cudnn():
+    """JAX lowers that kernel only on a mesh of real devices, so here they are simulated."""
+    call = "from tests.medseg_jax.cluster.test_lowering import lower_with_cudnn; lower_with_cudnn()"
+    jobs.finish(jobs.start(["-c", call], devices=8))
 
 
 @pytest.mark.parametrize(
