@@ -57,8 +57,8 @@ def race(options, title, candidates, multiply_adds, tolerance=1e-4):
     if not (np.isfinite(ours).all() and error < (tolerance if ON_CPU else 5e-2)):
         sys.exit(f"The sides do not compute the same thing: the relative error is {error:.1e}.")
 
-    memory = {name: _working_bytes(run, name.startswith(OURS)) for name, run in candidates.items()}
     seconds, notes = take_turns(candidates, options.rounds), {}
+    memory = {name: _working_bytes(run, name == OURS) for name, run in candidates.items()}
     for name, times in seconds.items():
         compiling = max(first[name][0] - statistics.median(times), 0)
         notes[name] = f"peak {memory[name] / 1e9:5.2f} GB, {compiling:3.0f} s compiling"

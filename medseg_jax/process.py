@@ -18,7 +18,7 @@ def configure() -> None:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = os.fspath(cache_root() / "compiled")
         os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(_COMPILATION_CACHE_BYTES))
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
-    # TFDS and Orbax warn about their own ordinary workings, and log tracebacks of errors that they also raise.
+    # TFDS and Orbax warn about their ordinary workings, and log tracebacks of errors that they also raise.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", "coroutine .* was never awaited")
     # Only its tokenizers are used, so its advice to install PyTorch is wrong here.

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -53,26 +53,44 @@ def attention(
     and nothing the size of queries × keys is kept for the gradient.
     """
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    if key_mask is not None or not isinstance(bias, GridBias | None):
-        return _plain(query, bias, key, value, key_mask=key_mask, scale=scale)
+    whole = bias is not None or key_mask is not None or key.shape[-2] <= QUERY_BLOCK
+    if whole and not isinstance(bias, GridBias):
+        weights = attention_weights(query, key, bias=bias, key_mask=key_mask, scale=scale)
+        return jnp.einsum("...qk,...ke->...qe", weights.astype(value.dtype), value)
+    bias = cast(GridBias | None, bias)
+    if key_mask is not None:
+        raise ValueError("A GridBias cannot be combined with a key_mask.")
     if backend != "portable" and query.ndim > 2 and key.shape[-2] >= FEWEST_KEYS[backend]:
         try:
             return per_device(KERNELS[backend], (*_fold(query * scale, key, bias), value))
         except NotImplementedError as refusal:
             _report_refusal(backend, str(refusal))
-    attend = functools.partial(_plain, scale=scale)
-    if key.shape[-2] <= QUERY_BLOCK:
-        return attend(query, bias, key, value)
-    return map_query_blocks(attend, (query, bias), (key, value))
+    return map_query_blocks(_attend_to_block, (query * scale, bias), (key, value))
 
 
-def _plain(
-    query: Array, bias: Array | GridBias | None, key: Array, value: Array, **options: Any
-) -> Float[Array, "*batch q e"]:
-    if isinstance(bias, GridBias):
-        bias = (bias.rows[..., :, None] + bias.columns[..., None, :]).reshape(*query.shape[:-1], -1)
-    weights = attention_weights(query, key, bias=bias, **options)
-    return jnp.einsum("...qk,...ke->...qe", weights.astype(value.dtype), value)
+def _attend(query: Array, bias: GridBias | None, key: Array, value: Array, keys_first: bool = False) -> Array:
+    """Scores are queries × keys, or with `keys_first` the reverse. Only the small result is normalised."""
+    left, right, keys_axis = (key, query, -2) if keys_first else (query, key, -1)
+    scores = jnp.einsum("...ad,...bd->...ab", left, right, preferred_element_type=jnp.float32)
+    if bias and keys_first:
+        rows, columns = bias.rows.mT[..., :, None, :], bias.columns.mT[..., None, :, :]
+        scores = (scores.reshape(*rows.shape[:-2], *columns.shape[-2:]) + rows + columns).reshape(
+            scores.shape
+        )
+    elif bias:
+        scores += (bias.rows[..., :, None] + bias.columns[..., None, :]).reshape(scores.shape)
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(keys_axis, keepdims=True)))
+    rounded = weights.astype(value.dtype)
+    left, right = (value.mT, rounded) if keys_first else (rounded, value)
+    attended = jnp.matmul(left, right, preferred_element_type=jnp.float32) / weights.sum(
+        keys_axis, keepdims=True
+    )
+    return (attended.mT if keys_first else attended).astype(value.dtype)
+
+
+# With keys first, no product in the gradient transposes the scores, which saves a CPU up to half the time.
+_attend_to_block = jax.custom_jvp(lambda query, bias, key, value: _attend(query, bias, key, value))
+_attend_to_block.defjvp(functools.partial(jax.jvp, functools.partial(_attend, keys_first=True)))
 
 
 def _fold(

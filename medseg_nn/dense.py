@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from medseg_nn.products import thin_product
+
 ADAPTER_NAMES = ("l3", "lora")
 
 
@@ -37,9 +39,9 @@ class L3Factors(nn.Module):
         b_beta = self.param("b_beta", nn.initializers.zeros, up)
 
         # One product reads x once for both terms.
-        low = x @ jnp.concatenate([a_gamma, a_beta], axis=1).astype(x.dtype)
-        gamma = low[:, : self.rank] @ b_gamma.astype(x.dtype)
-        beta = low[:, self.rank :] @ b_beta.astype(x.dtype)
+        low = thin_product(x, jnp.concatenate([a_gamma, a_beta], axis=1).astype(x.dtype))
+        gamma = thin_product(low[:, : self.rank], b_gamma.astype(x.dtype))
+        beta = thin_product(low[:, self.rank :], b_beta.astype(x.dtype))
         # Multiplied out, because bfloat16 would round 1 + γ to 1 while γ is small.
         return base + (gamma * base + beta)
 
@@ -54,7 +56,7 @@ class LoRAFactors(nn.Module):
         kaiming = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
         a = self.param("a", kaiming, (x.shape[-1], self.rank))
         b = self.param("b", nn.initializers.zeros, (self.rank, base.shape[-1]))
-        return base + (x @ a.astype(x.dtype)) @ b.astype(x.dtype)
+        return base + thin_product(thin_product(x, a.astype(x.dtype)), b.astype(x.dtype))
 
 
 class AdaptedDense(nn.Module):

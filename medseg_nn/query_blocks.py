@@ -41,8 +41,6 @@ def map_query_blocks(
 
     # One head's block of scores fits a CPU's cache; an accelerator wants all the work it can get.
     by_platform = functools.partial(jax.lax.platform_dependent, cpu=head_by_head, default=all_heads)
-    return (
-        per_device(by_platform, (per_query, shared))
-        if per_query[0].ndim > 2
-        else all_heads(per_query, shared)
-    )
+    if per_query[0].ndim == 2:
+        return all_heads(per_query, shared)
+    return per_device(by_platform, (per_query, shared))

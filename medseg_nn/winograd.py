@@ -32,17 +32,35 @@ def _transform(matrix: np.ndarray, tiles: Float[Array, "before n c"]) -> Float[A
     return (both_axes @ tiles.reshape(len(tiles), -1)).reshape(-1, *tiles.shape[1:])
 
 
+@jax.custom_jvp
+def _tiles(x: Float[Array, "b rows+1 4 columns+1 4 c"]) -> Float[Array, "36 n c"]:
+    """The overlapping 6 × 6 tiles of a map that is cut into squares of 4 × 4."""
+    rows, columns, places = (
+        x.shape[1] - 1,
+        x.shape[3] - 1,
+        [divmod(i, _OUTPUT_TILE) for i in range(_INPUT_TILE)],
+    )
+    pixels = [x[:, r : r + rows, i, c : c + columns, j] for r, i in places for c, j in places]
+    return jnp.stack(pixels).reshape(len(pixels), -1, x.shape[-1])
+
+
+@_tiles.defjvp
+def _tiles_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Slices are the faster way forward, but their gradient is 36 padded sums, and a gather's is one scatter."""
+    (x,), (dx,) = primals, tangents
+    places = jnp.arange(x.size // x.shape[-1]).reshape(*x.shape[:-1], 1)
+    return _tiles(x), dx.reshape(-1, x.shape[-1]).at[_tiles(places)[..., 0]].get(mode="promise_in_bounds")
+
+
 def winograd_conv3x3(x: Float[Array, "b h w i"], kernel: Float[Array, "3 3 i o"]) -> Float[Array, "b h w o"]:
     batch, height, width, channels = x.shape
     step = _OUTPUT_TILE
     rows, columns = -(-height // step), -(-width // step)
-    x = jnp.pad(x, ((0, 0), (1, 1 + -height % step), (1, 1 + -width % step), (0, 0)))
+    x = jnp.pad(x, ((0, 0), (1, step - 1 + -height % step), (1, step - 1 + -width % step), (0, 0)))
 
-    down, across, row, column = np.ogrid[:_INPUT_TILE, :_INPUT_TILE, :rows, :columns]
-    pixels = ((row * step + down) * x.shape[2] + column * step + across).reshape(_INPUT_TILE**2, -1)
-    tiles = jax.vmap(lambda image: image.reshape(-1, channels)[pixels], out_axes=1)(x)
-
-    tiles = _transform(_INPUT_TRANSFORM, tiles.reshape(_INPUT_TILE**2, -1, channels))
+    tiles = _transform(
+        _INPUT_TRANSFORM, _tiles(x.reshape(batch, rows + 1, step, columns + 1, step, channels))
+    )
     products = tiles @ _transform(_KERNEL_TRANSFORM, kernel.reshape(9, channels, -1))
     y = _transform(_OUTPUT_TRANSFORM, products).reshape(step, step, batch, rows, columns, -1)
     return y.transpose(2, 3, 0, 4, 1, 5).reshape(batch, rows * step, columns * step, -1)[:, :height, :width]
