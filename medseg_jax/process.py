@@ -1,5 +1,6 @@
 """Process-wide settings. The command takes them; importing a package never does."""
 
+import gc
 import logging
 import os
 import warnings
@@ -9,11 +10,14 @@ from medseg_jax.cache import cache_root
 from medseg_jax.files import is_local
 
 _COMPILATION_CACHE_BYTES = 2 * 10**9
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def configure() -> None:
     """Call before JAX is imported. Settings in the environment win."""
     keep_freed_memory()
+    # Importing and tracing make millions of lasting objects, which the collector would keep searching.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ and is_local(cache_root()):
         os.environ["JAX_COMPILATION_CACHE_DIR"] = os.fspath(cache_root() / "compiled")
         os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(_COMPILATION_CACHE_BYTES))

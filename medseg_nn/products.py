@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 def thin_product(x: Float[Array, "n i"], matrix: Float[Array, "i o"]) -> Float[Array, "n o"]:
     """`x @ matrix` for many rows, where `i` or `o` is small.
 
-    The matrix's gradient is `xᵀ g`, and a CPU is several times faster if the thin one of the two is transposed.
+    The matrix's gradient is `xᵀ g`, which a CPU computes faster if the thin one is transposed.
     """
     return x @ matrix
 

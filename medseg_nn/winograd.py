@@ -46,7 +46,7 @@ def _tiles(x: Float[Array, "b rows+1 4 columns+1 4 c"]) -> Float[Array, "36 n c"
 
 @_tiles.defjvp
 def _tiles_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    """Slices are the faster way forward, but their gradient is 36 padded sums, and a gather's is one scatter."""
+    """Slices are faster forward, but their gradient is 36 padded sums, and a gather's is one scatter."""
     (x,), (dx,) = primals, tangents
     places = jnp.arange(x.size // x.shape[-1]).reshape(*x.shape[:-1], 1)
     return _tiles(x), dx.reshape(-1, x.shape[-1]).at[_tiles(places)[..., 0]].get(mode="promise_in_bounds")

@@ -1,4 +1,6 @@
+import gc
 import os
+import re
 import tempfile
 
 import pytest
@@ -15,8 +17,19 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # GPUs would otherwise multiply float32 in TF32, which is too coarse for parity.
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 
+gc.set_threshold(100_000)  # As the command does.
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """Where PyTorch is not installed, the files that need it are skipped."""
+    report = yield
+    if report.failed and re.search("No module named '(torch|monai)'", str(report.longrepr)):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 1, "Skipped: needs the dev extra")
+    return report
 
 
 @pytest.fixture

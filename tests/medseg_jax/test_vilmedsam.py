@@ -9,7 +9,6 @@ import jax
 import numpy as np
 import optax
 import pytest
-import torch
 import yaml
 from PIL import Image
 from safetensors.numpy import load_file
@@ -219,5 +218,6 @@ def test_an_imported_checkpoint_gives_the_authors_logits(medseg, tmp_path):
     features = segmenter._encode(segmenter.variables, batch)
     assert relative_error(features, case["image_embedding"].transpose(0, 2, 3, 1)) < 2e-3
     stored = case["image_embedding"].transpose(0, 2, 3, 1).astype(np.float32)
+    torch = pytest.importorskip("torch")
     expected = torch.nn.functional.interpolate(torch.tensor(case["logits"]), 1024, mode="bilinear")[:, 0]
     assert relative_error(segmenter._decode(segmenter.variables, stored, batch), expected) < 1e-3
