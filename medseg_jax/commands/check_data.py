@@ -46,7 +46,7 @@ def check_data(source: str, out: PathLike | None, overrides: Mapping[str, Any]) 
     cases = data.cases
     folder = cache.claim(f"check-{fingerprint(str(root))}") if out is None else absolute(out)
     files = {name: folder / f"{name}.png" for name in ("contact_sheet", "duplicates_sheet")}
-    refuse_to_overwrite(list(files.values()), [])
+    refuse_to_overwrite(dict.fromkeys(files.values()), [])
 
     findings = _inspect_all(cases)
     signatures = {i: finding.signature for i, finding in enumerate(findings) if finding.signature}

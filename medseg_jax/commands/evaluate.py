@@ -28,7 +28,7 @@ from medseg_jax.report.page import describe_results, write_report
 from medseg_jax.report.section import Section
 from medseg_jax.saved_model import SavedModel, read_saved_model
 from medseg_jax.segmenter import Segmenter, load_saved
-from medseg_jax.settings import Recipe
+from medseg_jax.settings import DataSettings, Recipe
 from medseg_jax.tolerance import DEFAULT_TOLERANCE, check_tolerance
 from medseg_jax.volumes import name_of, volumes_of
 
@@ -66,7 +66,7 @@ def evaluate(run: PathLike, job: Job) -> tuple[Section, epath.Path]:
 def evaluate_segmenter(segmenter: Segmenter, saved: SavedModel, job: Job) -> tuple[Section, epath.Path]:
     """Every process gets the metrics. Only the leader's section has pictures."""
     recipe, seen = _recipe_for(segmenter.recipe, job), as_seen(saved.seen)
-    (cases,) = read_folders(recipe.data)
+    (cases,) = read_folders(_data_for(segmenter, recipe))
     splits = split_for_evaluation(prepare(cases, segmenter.model.preprocessing), seen)
     names = choose_splits(job.splits, [name for name, part in splits.items() if part], job.data)
     split_of = {example.row: name for name in names for example in splits[name]}
@@ -138,12 +138,21 @@ def _identity(saved: SavedModel, job: Job, splits: list[str]) -> dict[str, Any]:
 def _recipe_for(trained: Recipe, job: Job) -> Recipe:
     """A folder that the model trained on keeps its own settings, except where the command sets them."""
     recipe = with_folders(trained, [job.data])
-    unset = {key.rpartition(".")[2]: None for key in job.overrides}
+    # `model.text` names an encoder, and has nothing to do with a folder's `text`.
+    bases = {f"model.{key}" for key in trained.model.BASES}
+    unset = {key.rpartition(".")[2] for key in job.overrides.keys() - bases}
     entries = [folder.model_dump() for folder in recipe.data.folders]
     entries = [entry | {key: None for key in entry if key in unset} for entry in entries]
     if any(entry != entries[0] for entry in entries):
         raise UserError(f"The model trained on {job.data} in several ways. Choose with --set data.label=...")
     return override(recipe, {"data.folders": entries[:1]})
+
+
+def _data_for(segmenter: Segmenter, recipe: Recipe) -> DataSettings:
+    """A new folder gets the window that `predict` would give it, which may be undecided."""
+    known = {str(absolute(folder.path)) for folder in segmenter.recipe.data.folders}
+    is_new = recipe.data.folders[0].path not in known
+    return recipe.data.model_copy(update={"window": segmenter.window}) if is_new else recipe.data
 
 
 def _check(examples: Sequence[Example], segmenter: Segmenter, job: Job) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from etils import epath
 from PIL import Image, PngImagePlugin
 
+from medseg_jax.array_cache import fingerprint
 from medseg_jax.data.images import IMAGE_SUFFIXES, KINDS, is_volume, stem_of
 from medseg_jax.data.lookup import fold, images_in
 from medseg_jax.data.tables import clean_prompt
@@ -18,8 +19,7 @@ from medseg_jax.files import absolute, write_atomically
 
 OVERLAY_PIXELS = 1024
 # Written into every result, so that a later run can tell them from the user's own files.
-SOFTWARE = "medseg-jax"
-_SIGNATURE = ("Software", SOFTWARE)
+_SOFTWARE = "medseg-jax"
 # The name of the PNG for each image and prompt.
 Names = Mapping[tuple[epath.Path, str], str]
 
@@ -65,9 +65,15 @@ def file_name(source: epath.Path, name: str) -> str:
     return name.removesuffix(".png") + extension if is_volume(source) else name
 
 
-def result_files(out: epath.Path, layers: Sequence[str], names: Names) -> list[epath.Path]:
-    files = [out / layer / file_name(path, name) for layer in layers for (path, _), name in names.items()]
-    return files + [out / "overlays" / name for name in names.values()]
+def signature(source: epath.Path | None) -> str:
+    """Tells the results of `a/scan.png` from those of `b/scan.png`, in too few digits to spell a path."""
+    return _SOFTWARE if source is None else f"{_SOFTWARE} {fingerprint(str(source))[:6]}"
+
+
+def result_files(out: epath.Path, layers: Sequence[str], names: Names) -> dict[epath.Path, epath.Path]:
+    """Each with the image that it is a result of."""
+    files = {out / at / file_name(path, name): path for at in layers for (path, _), name in names.items()}
+    return files | {out / "overlays" / name: path for (path, _), name in names.items()}
 
 
 def _distinct_stems(paths: Sequence[epath.Path]) -> dict[epath.Path, str]:
@@ -82,25 +88,29 @@ def _distinct_stems(paths: Sequence[epath.Path]) -> dict[epath.Path, str]:
     raise UserError(f"The masks of {clashing[0]} and {clashing[1]} would share a name. Rename one of them.")
 
 
-def refuse_to_overwrite(targets: Sequence[epath.Path], images: Sequence[epath.Path]) -> None:
+def refuse_to_overwrite(
+    targets: Mapping[epath.Path, epath.Path | None], images: Sequence[epath.Path]
+) -> None:
+    """Only an earlier result of the same source may be replaced."""
     inputs = set(map(absolute, images))
-    for target in targets:
-        if target.exists() and (absolute(target) in inputs or not _is_earlier_result(target)):
-            raise UserError(f"{target} exists and is not an earlier result. Choose another --out.")
+    for target, source in targets.items():
+        if target.exists() and (absolute(target) in inputs or not _is_signed(target, signature(source))):
+            whose = f" of {source}" if source else ""
+            raise UserError(f"{target} exists and is not an earlier result{whose}. Choose another --out.")
 
 
-def _is_earlier_result(path: epath.Path) -> bool:
+def _is_signed(path: epath.Path, text: str) -> bool:
     if is_volume(path):
         from medseg_jax.data.nifti import read_geometry
 
         geometry = attempt(lambda: read_geometry(path))
-        return not isinstance(geometry, UserError) and geometry.header["descrip"] == SOFTWARE.encode()
+        return not isinstance(geometry, UserError) and geometry.header["descrip"] == text.encode()
     with path.open("rb") as file:
-        return "\0".join(_SIGNATURE).encode() in file.read(128)
+        return f"Software\0{text}".encode() in file.read(128)
 
 
-def write_png(path: epath.Path, image: Image.Image) -> None:
+def write_png(path: epath.Path, image: Image.Image, source: epath.Path | None = None) -> None:
     content, info = io.BytesIO(), PngImagePlugin.PngInfo()
-    info.add_text(*_SIGNATURE)
+    info.add_text("Software", signature(source))
     image.save(content, "PNG", pnginfo=info, compress_level=1)
     write_atomically(path, content.getvalue())

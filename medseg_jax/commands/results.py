@@ -10,7 +10,7 @@ from etils import epath
 from PIL import Image
 
 from medseg_jax import cluster
-from medseg_jax.commands.outputs import SOFTWARE, Names, file_name, write_png
+from medseg_jax.commands.outputs import Names, file_name, signature, write_png
 from medseg_jax.console import track
 from medseg_jax.data.case import Case
 from medseg_jax.data.problems import Problems
@@ -58,7 +58,7 @@ class Job:
         def finish(item: T) -> tuple[Case, Mapping[str, Result]]:
             case, results = render(item)
             for prompt, result in results.items() if case.slice is None else ():
-                self._write_image(self._names[case.image, prompt], result)
+                self._write_image(case.image, self._names[case.image, prompt], result)
             return case, results
 
         written, done = 0, track(in_threads(finish, items), len(self.cases), description)
@@ -70,14 +70,14 @@ class Job:
         counts, failures = zip(*cluster.gather((written, self._problems.found)), strict=True)
         return Outcome(sum(counts), list(dict.fromkeys(itertools.chain(*failures))))
 
-    def _write_image(self, name: str, result: Result) -> None:
+    def _write_image(self, source: epath.Path, name: str, result: Result) -> None:
         for folder, values in result.layers.items():
             if values.dtype == bool:
                 values = values * np.uint8(255)
             elif values.dtype.kind == "f":
                 values = np.rint(values * 65535).astype(np.uint16)
-            write_png(self._out / folder / name, Image.fromarray(values))
-        write_png(self._out / "overlays" / name, result.overlay())
+            write_png(self._out / folder / name, Image.fromarray(values), source)
+        write_png(self._out / "overlays" / name, result.overlay(), source)
 
     def _write_volume(self, source: epath.Path, name: str, slices: Sequence[Result]) -> None:
         """The overlay shows the slice with the most in it."""
@@ -87,7 +87,7 @@ class Job:
         for folder in slices[0].layers:
             values = np.stack([result.layers[folder] for result in slices])
             values = values.view(np.uint8) if values.dtype == bool else values
-            content = geometry.encode(values, SOFTWARE, compress=own_name.endswith(".gz"))
+            content = geometry.encode(values, signature(source), compress=own_name.endswith(".gz"))
             write_atomically(self._out / folder / own_name, content)
         fullest = max(slices, key=lambda result: result.layers[""].sum())
-        write_png(self._out / "overlays" / name, fullest.overlay())
+        write_png(self._out / "overlays" / name, fullest.overlay(), source)

@@ -58,11 +58,11 @@ def score_masks(job: Comparison, out: PathLike) -> Section:
     settings = _settings(job.overrides)
     truths, splits = _in_splits(find_truths(absolute(job.masks), settings), job)
     pairs, remarks, missing = _pair(truths, job)
-    label = job.prediction_label
-    if label is None and settings.label is not None:
-        label = settings.label if _any_has(settings.label, pairs) else None
+    label, true_label = job.prediction_label, truths[0].label
+    if label is None and true_label is not None:
+        label = true_label if _any_has(true_label, pairs) else None
         if label is None:
-            remarks.append(f"No prediction has the label {settings.label}, so each one's only label counts.")
+            remarks.append(f"No prediction has the label {true_label}, so each one's only label counts.")
 
     def compare(pair: Pair) -> Score:
         prediction, (truth, spacing) = _read(pair, label)

@@ -25,7 +25,10 @@ Mask = tuple[Bool[np.ndarray, "slices h w"], Spacing | None]
 
 @dataclasses.dataclass(frozen=True)
 class Truth:
-    """`source` is the file whose grid it lies on, and `picture` gives a slice of its image, if known."""
+    """`source` is the file whose grid it lies on, and `picture` gives a slice of its image, if known.
+
+    `label` is what selects it in its files, which in a published layout need not be `data.label`.
+    """
 
     name: str
     source: epath.Path
@@ -33,6 +36,7 @@ class Truth:
     read: Callable[[], Mask]
     picture: Callable[[int], Image.Image] | None
     subject: Hashable
+    label: str | None
     split: str | None = None
 
 
@@ -82,7 +86,8 @@ def _read_on(grid: epath.Path, path: epath.Path, label: str | None) -> Mask:
 def _of_files(files: Files, image: epath.Path | None, settings: DataSettings) -> Truth:
     read = functools.partial(read_union, files, settings.label, files[0])
     picture = (lambda _: read_image(image, settings.window)) if image and not is_volume(image) else None
-    return Truth(stem_of(image or files[0]), files[0], names_of(image or files[0]), read, picture, files[0])
+    named = image or files[0]
+    return Truth(stem_of(named), files[0], names_of(named), read, picture, files[0], settings.label)
 
 
 def _of_cases(cases: Sequence[Case]) -> Truth:
@@ -97,4 +102,4 @@ def _of_cases(cases: Sequence[Case]) -> Truth:
 
     case = cases[0]
     aliases = [*names_of(case.image), name_of(case), *map(stem_of, case.masks[:1])]
-    return Truth(name_of(case), case.image, aliases, read, picture, subject_of(case), case.split)
+    return Truth(name_of(case), case.image, aliases, read, picture, subject_of(case), case.label, case.split)

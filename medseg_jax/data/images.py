@@ -84,7 +84,7 @@ def read_content(path: epath.Path) -> bytes:
 
 def decode_picture(content: bytes, path: epath.Path, window: Window | None) -> Picture:
     image = open_upright(content, path)
-    if (colours := _deep_colours(content, path, image)) is not None:
+    if (colours := deep_colours(content, path, image)) is not None:
         return Picture(array_to_rgb(colours, window), deep=True)
     return Picture(to_rgb(image, window), deep=image.mode.startswith(("I", "F")))
 
@@ -117,7 +117,7 @@ def open_upright(content: bytes, path: epath.Path, low_bytes: bool = False) -> I
         raise
     except Image.UnidentifiedImageError:
         raise UserError(f"{path} is not a {KINDS} image.") from None
-    except (OSError, SyntaxError, ValueError) as error:
+    except Exception as error:  # Pillow raises many kinds for a damaged file, or damaged EXIF.
         raise UserError(f"{path} cannot be read ({error}). Replace or remove it.") from error
 
 
@@ -137,7 +137,7 @@ def array_to_rgb(pixels: np.ndarray, window: Window | None = None) -> Image.Imag
     return to_rgb(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))
 
 
-def _deep_colours(content: bytes, path: epath.Path, image: Image.Image) -> np.ndarray | None:
+def deep_colours(content: bytes, path: epath.Path, image: Image.Image) -> np.ndarray | None:
     """Pillow keeps the high byte of 16-bit colours, which leaves 12 bits dark. A second pass gets the low."""
     if not image.info["16-bit colour"]:
         return None

@@ -14,8 +14,9 @@ UNDECIDED: Window = (math.nan, math.nan)
 _BIT_DEPTHS = (8, 10, 12, 14, 16)
 # What programs multiply 8-bit values by to fill 16, 14, 12 or 10 bits.
 _WIDENINGS = (257, 256, 64, 16, 4)
-# Only CT reaches this far below zero. Its fixed range keeps padding and metal from shifting the scale.
+# CT has a fixed range, which keeps padding and metal from shifting the scale.
 _AIR, _HOUNSFIELD_RANGE = -500, (-1000.0, 1000.0)
+_CT_VALUES, _CT_PER_METAL = (-1024, 3071), 20
 
 
 def to_8_bits(
@@ -24,13 +25,17 @@ def to_8_bits(
     """One scale for the whole of an image or volume. 8-bit values are taken to be windowed already."""
     if values.dtype == np.uint8:
         return values
-    if window is UNDECIDED:
-        raise UserError("The model was trained with several windows. Choose one with --set data.window=...")
+    require_decided(window)
     if values.dtype.kind == "f" and not np.isfinite(values).all():
         finite = values[np.isfinite(values)]
         low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
         values = np.nan_to_num(values, nan=low, neginf=low, posinf=high)
     return stretch(values, *(bounds(window) if window else _natural_range(values)))
+
+
+def require_decided(window: Window | None) -> None:
+    if window is UNDECIDED:
+        raise UserError("The model was trained with several windows. Choose one with --set data.window=...")
 
 
 def bounds(window: Window) -> tuple[float, float]:
@@ -48,7 +53,7 @@ def stretch(values: Shaped[np.ndarray, "*shape"], low: float, high: float) -> UI
 
 def _natural_range(values: Shaped[np.ndarray, "*shape"]) -> tuple[float, float]:
     low, high = float(values.min()), float(values.max())
-    if low <= _AIR:
+    if low <= _AIR and _is_ct(values):
         return _HOUNSFIELD_RANGE
     if low >= 0 and high <= 1 and values.dtype.kind in "fb":
         return 0, 1
@@ -58,6 +63,13 @@ def _natural_range(values: Shaped[np.ndarray, "*shape"]) -> tuple[float, float]:
         if 255 < high <= 255 * factor and _are_multiples(values, factor):
             return 0, 255 * factor
     return 0, next(2**bits - 1 for bits in _BIT_DEPTHS if high < 2**bits)
+
+
+def _is_ct(values: Shaped[np.ndarray, "*shape"]) -> bool:
+    """Other signed images reach below air too, but much of them lies beyond what CT measures."""
+    reached = sum(np.count_nonzero(part >= _CT_VALUES[0]) for part in _parts(values))
+    beyond = sum(np.count_nonzero(part > _CT_VALUES[1]) for part in _parts(values))
+    return bool(reached > _CT_PER_METAL * beyond)
 
 
 def _are_multiples(values: Shaped[np.ndarray, "*shape"], factor: int) -> bool:

@@ -25,8 +25,7 @@ def images_in(folder: epath.Path | None) -> list[epath.Path]:
 
 def child(folder: epath.Path | None, *names: str) -> epath.Path | None:
     """The first of `names` that `folder` holds."""
-    present = {fold(path.name): path for path in children(folder)}
-    return next((present[fold(name)] for name in names if fold(name) in present), None)
+    return _pick(_index_children(folder), *names)
 
 
 class ImageFinder:
@@ -34,7 +33,7 @@ class ImageFinder:
 
     def __init__(self) -> None:
         self._index = functools.cache(_index_images)
-        self._child = functools.cache(child)
+        self._children = functools.cache(_index_children)
 
     def find(self, name: str, *folders: epath.Path | None) -> epath.Path | None:
         """The image at the relative or absolute path `name`, in the first of `folders` that has it."""
@@ -54,8 +53,18 @@ class ImageFinder:
         if relative.startswith("/") or "://" in relative:
             return epath.Path(relative)
         for part in filter(None, relative.split("/")):
-            folder = self._child(folder, part) or folder / part
+            folder = _pick(self._children(folder), part) or folder / part
         return folder
+
+
+def _index_children(folder: epath.Path | None) -> dict[str, epath.Path]:
+    paths = children(folder)
+    return {fold(path.name): path for path in paths} | {path.name: path for path in paths}
+
+
+def _pick(index: dict[str, epath.Path], *names: str) -> epath.Path | None:
+    """A name's own spelling wins, where a folder holds both `A` and `a`."""
+    return next((index[key] for name in names for key in (name, fold(name)) if key in index), None)
 
 
 def _index_images(folder: epath.Path) -> dict[str, list[epath.Path]]:

@@ -5,7 +5,7 @@ from etils import epath
 from jaxtyping import Bool, Int, Shaped
 from PIL import Image, ImageColor
 
-from medseg_jax.data.images import Spacing, is_dicom, is_volume, open_upright, read_content
+from medseg_jax.data.images import Spacing, deep_colours, is_dicom, is_volume, open_upright, read_content
 from medseg_jax.errors import UserError
 
 # How far JPEG noise strays from a label's value, as a share of the brightest value.
@@ -29,11 +29,19 @@ def read_mask_file(
 
         values, spacing = read_stored_values(path)
         return select_values(values, path, label), spacing
-    return select_pixels(open_upright(read_content(path), path), path, label), None
+    return decode_mask(read_content(path), path, label), None
 
 
 def read_mask(path: epath.Path, label: str | None = None) -> Bool[np.ndarray, "*slices h w"]:
     return read_mask_file(path, label)[0]
+
+
+def decode_mask(content: bytes, path: epath.Path, label: str | None) -> Bool[np.ndarray, "h w"]:
+    image = open_upright(content, path)
+    # Pillow keeps the high byte of 16-bit colours, in which labels such as 1 and 2 are black.
+    if (colours := deep_colours(content, path, image)) is not None and colours[..., :3].max() <= 255:
+        return select_values(colours[..., :3], path, label)
+    return _select_pixels(image, path, label)
 
 
 def select_voxels(
@@ -60,12 +68,12 @@ def select_values(
     if values.ndim != 2 and values.shape[2:] not in ((3,), (4,)):
         raise UserError(f"The mask of {path} must be height × width, not {values.shape}.")
     kind = np.uint8 if values.ndim == 3 else np.float32 if values.dtype.kind == "f" else np.int32
-    return select_pixels(Image.fromarray(values.astype(kind)), path, label)
+    return _select_pixels(Image.fromarray(values.astype(kind)), path, label)
 
 
-def select_pixels(image: Image.Image, path: epath.Path, label: str | None) -> Bool[np.ndarray, "h w"]:
+def _select_pixels(image: Image.Image, path: epath.Path, label: str | None) -> Bool[np.ndarray, "h w"]:
     wanted = None if label is None else _parse_label(label)
-    pixels = _pixels(image, as_colours=wanted is not None and len(wanted) == 3)
+    pixels = _pixels(image, wanted)
     if wanted is None:
         return _only_label(path, pixels, image.format == "JPEG")
 
@@ -114,11 +122,14 @@ def _parse_label(label: str) -> Int[np.ndarray, "c"]:
         ) from None
 
 
-def _pixels(image: Image.Image, as_colours: bool) -> Int[np.ndarray, "h w c"]:
-    """One channel for values and palette indices, three for colours."""
+def _pixels(image: Image.Image, wanted: Int[np.ndarray, "_"] | None) -> Int[np.ndarray, "h w c"]:
+    """One channel for values and palette indices, three for colours.
+
+    With a `wanted` label, a file that holds only one keeps its value, as do those that hold several.
+    """
     if image.mode.startswith(("I", "F")):
         values = np.nan_to_num(np.asarray(image))
-        soft = image.mode == "F" and values.max() <= 1
+        soft = wanted is None and image.mode == "F" and values.max() <= 1
         return np.rint(values * 255 if soft else values).astype(np.int32)[..., None]
     if image.mode in ("1", "L"):
         return np.asarray(image.convert("L"), np.int16)[..., None]
@@ -130,9 +141,9 @@ def _pixels(image: Image.Image, as_colours: bool) -> Int[np.ndarray, "h w c"]:
     if alpha.min() == 0 < alpha.max():  # Drawn on a transparent layer, in any colour, black included.
         colours = colours * (alpha > 0)
         opaque = colours[alpha[..., 0] > 0]
-        if (opaque == opaque[0]).all() and not as_colours:
+        if wanted is None and (opaque == opaque[0]).all():
             return alpha
-    if image.mode == "P" and not as_colours:
+    if image.mode == "P" and (wanted is None or len(wanted) == 1):
         indices = np.asarray(image, np.int16)[..., None]
         # Label maps keep the background at index 0; an image editor may put black anywhere.
         if not (indices.any(-1) & ~colours.any(-1)).any() or not colours.any():

@@ -22,7 +22,10 @@ MAX_VOXELS = 1_000_000_000
 # Where slices, rows and columns run to, across each of the world's axes, as radiologists view them.
 _VIEWS = ("LIP", "PIL", "SPL")
 _AXIAL, _THICK = 2, 2
-_MILLIMETRES = {"meter": 1000.0, "micron": 0.001}
+# By the lowest three bits of `xyzt_units`: metres and microns.
+_MILLIMETRES = {1: 1000.0, 3: 0.001}
+# In voxels. Programs differ by a half in where they put the origin.
+_MAX_OFFSET = 0.6
 _GEOMETRY_FIELDS = (
     *("pixdim", "xyzt_units", "qform_code", "sform_code", "srow_x", "srow_y", "srow_z"),
     *("quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
@@ -47,7 +50,7 @@ class Geometry:
 
     @property
     def spacing(self) -> Spacing:
-        unit = _MILLIMETRES.get(self.header.get_xyzt_units()[0], 1.0)
+        unit = _MILLIMETRES.get(int(self.header["xyzt_units"]) & 7, 1.0)
         slices, rows, columns = nibabel.affines.voxel_sizes(self._affine()) * unit
         return round(float(rows), 6), round(float(columns), 6), round(float(slices), 6)
 
@@ -56,11 +59,10 @@ class Geometry:
         return bool(self.header["sform_code"] or self.header["qform_code"])
 
     def coincides_with(self, other: "Geometry") -> bool:
-        """Whether every corner of the two lies within a voxel's diagonal of its counterpart."""
-        corners = np.array(list(np.ndindex(2, 2, 2))) * self.shape
-        ours, theirs = (nibabel.affines.apply_affine(each._affine(), corners) for each in (self, other))
-        diagonal = np.linalg.norm(nibabel.affines.voxel_sizes(self._affine()))
-        return bool(np.linalg.norm(ours - theirs, axis=1).max() <= diagonal)
+        """Whether each corner voxel lies on its counterpart. Millimetres would let thick slices slide."""
+        corners = np.array(list(np.ndindex(2, 2, 2))) * np.subtract(self.shape, 1)
+        in_other = nibabel.affines.apply_affine(np.linalg.inv(other._affine()) @ self._affine(), corners)
+        return bool(np.abs(in_other - corners).max() <= _MAX_OFFSET)
 
     def to_slices(self, stored: np.ndarray) -> Shaped[np.ndarray, "slices h w"]:
         return orientations.apply_orientation(stored.reshape(self._stored_shape), self._turn())

@@ -69,7 +69,7 @@ class PreparedCases(OfflineBuilder, skip_registration=True):  # type: ignore[cal
 
     name = "prepared_cases"
     # Raise it whenever the same files would be read or resized differently.
-    VERSION = tfds.core.Version("2.0.0")
+    VERSION = tfds.core.Version("2.1.0")
 
     def __init__(self, cases: Sequence[Case], preprocessing: Preprocessing, data_dir: epath.Path) -> None:
         self._cases, self._preprocessing = cases, preprocessing

@@ -1,5 +1,6 @@
 """Tables of images, masks and prompts, as people and spreadsheets save them."""
 
+import contextlib
 import csv
 import dataclasses
 import io
@@ -156,7 +157,7 @@ def _rows(
 
 def _recognise(heading: str, cells: Sequence[str], named: Sequence[str | None]) -> str | None:
     """A column known by what it holds. Overlooking a split would put test images into training."""
-    if "split" not in named and any(cells) and all(cell.lower() in SPLIT_NAMES for cell in cells if cell):
+    if "split" not in named and 2 * sum(c.lower() in SPLIT_NAMES for c in cells) > sum(map(bool, cells)):
         return "split"
     holds_files = all(cell.lower().endswith(IMAGE_SUFFIXES) for cell in cells)
     return (
@@ -194,15 +195,24 @@ def _split(path: epath.Path, text: str, separator: str) -> Iterator[list[str]]:
 def _sheets(path: epath.Path) -> Iterator[Iterator[list[str]]]:
     import openpyxl  # Slow to import, and most tables are text.
 
-    def as_text(cells: Sequence[object]) -> list[str]:
-        return ["" if cell is None else str(cell) for cell in cells]
+    def as_text(rows: Iterable[Sequence[object]]) -> Iterator[list[str]]:
+        with _reading_workbook(path):  # A sheet is parsed as its rows are asked for.
+            yield from (["" if cell is None else str(cell) for cell in cells] for cells in rows)
 
-    try:
+    with _reading_workbook(path):
         content = io.BytesIO(path.read_bytes())
         _limit_size(path, sum(member.file_size for member in zipfile.ZipFile(content).infolist()))
         workbook = openpyxl.load_workbook(content, read_only=True, data_only=True)
-    except (zipfile.BadZipFile, KeyError, OSError) as error:
-        raise UserError(f"{path} is not an Excel workbook ({error}). Save it again as XLSX.") from error
     for sheet in workbook.worksheets:
         sheet.reset_dimensions()  # Some programs record a wrong extent, which would cut rows off.
-        yield map(as_text, sheet.iter_rows(values_only=True))
+        yield as_text(sheet.iter_rows(values_only=True))
+
+
+@contextlib.contextmanager
+def _reading_workbook(path: epath.Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # From the archive, the XML parser or openpyxl.
+        raise UserError(f"{path} is not an Excel workbook ({error}). Save it again as XLSX.") from error

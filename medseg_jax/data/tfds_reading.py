@@ -13,9 +13,10 @@ from tensorflow_datasets.core import example_parser
 
 from medseg_jax.array_cache import fingerprint
 from medseg_jax.data.case import SPLIT_NAMES, UNSPLIT, Case
-from medseg_jax.data.images import Picture, Spacing, array_to_rgb, decode_picture, open_upright
+from medseg_jax.data.images import Picture, Spacing, array_to_rgb, decode_picture
+from medseg_jax.data.intensity import require_decided
 from medseg_jax.data.layouts.options import Options
-from medseg_jax.data.masks import select_pixels, select_values
+from medseg_jax.data.masks import decode_mask, select_values
 from medseg_jax.data.samples import Sample, require_size
 from medseg_jax.data.tables import clean_prompt
 from medseg_jax.data.threads import in_threads
@@ -96,7 +97,7 @@ class Record:
             return Picture(array_to_rgb(value, case.window), deep=value.dtype != np.uint8)
 
         if isinstance(mask := values["mask"], bytes):
-            truth = select_pixels(open_upright(mask, path), path, self.label)
+            truth = decode_mask(mask, path, self.label)
         else:
             truth = select_values(mask, path, self.label)
         image = picture(values["image"])._replace(spacing=self.spacing)
@@ -127,6 +128,8 @@ def read_cases(folder: epath.Path, options: Options) -> list[Case]:
 def _indexed_cases(folder: epath.Path, splits: dict[str, Split], options: Options) -> list[Case]:
     index = read_versioned_json(folder / INDEX_FILE, INDEX_VERSION)
     window = index["window"] and tuple(index["window"])
+    if index["deep"]:
+        require_decided(options.window)
     for key, asked, fixed in (
         ("label", options.label, index["label"]),
         ("window", options.window if index["deep"] else None, window),

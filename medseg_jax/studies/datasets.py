@@ -43,7 +43,8 @@ class Dataset:
             (e.image_digest, e.truth_digest, e.case.prompts, e.case.split, e.case.patient)
             for e in self.part(*splits)
         ]
-        return fingerprint(content, self.folder.model_dump(exclude={"path"}))
+        own = self.folder.model_dump(exclude={"path"}, exclude_defaults=True)
+        return fingerprint(content, sorted(own.items()))
 
     def entry(self) -> dict[str, Any]:
         """For a recipe's `data.folders`. Ask just before use: a new list lives in the cache."""

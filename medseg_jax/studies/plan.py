@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import gc
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from medseg_jax import devices
 from medseg_jax.array_cache import fingerprint
@@ -21,11 +20,11 @@ from medseg_jax.evaluator import first_prompts
 from medseg_jax.files import absolute
 from medseg_jax.models.protocol import Model, Preprocessing, stack
 from medseg_jax.models.registry import build_model, measure_model
-from medseg_jax.recipes import flatten, override
+from medseg_jax.recipes import override
 from medseg_jax.settings import DataSettings, Folder, Recipe, Section
 from medseg_jax.studies.datasets import Dataset, with_prompts, with_test_split
 from medseg_jax.studies.definition import Row
-from medseg_jax.studies.settings import UNIMPORTANT, Settings
+from medseg_jax.studies.settings import Settings, shaping_settings
 from medseg_jax.training.trainer import accumulation_steps
 
 
@@ -259,9 +258,6 @@ def _training(
                 "Check the masks, and data.label."
             )
 
-    # Pretrained models count by their weights, so they may move.
-    settings: dict[str, Any] = flatten(recipe.model_dump(mode="json"))
-    settings |= {f"model.{key}": bases.get(key) for key in recipe.model.BASES} | dict.fromkeys(UNIMPORTANT)
     data = [dataset.identity("train", "val") for dataset in datasets]
-    key = fingerprint(sorted(settings.items()), data, start and start.name)
+    key = fingerprint(shaping_settings(recipe, bases), data, start and start.name)
     return Training(f"{recipe.model.family}-seed{recipe.seed}-{key[:16]}", recipe, datasets, start)

@@ -10,9 +10,10 @@ from medseg_jax.settings import Recipe
 from medseg_jax.studies.definition import Row, Study, load_study
 
 # They do not shape a model, or count by their content. The micro-batch does shape batch norm.
-UNIMPORTANT = (
+_UNIMPORTANT = (
     "checkpoint.every_steps",
     "data.folders",
+    "model.fused_attention",
     "model.remat",
     "train.profile_steps",
     "train.sharding",
@@ -87,9 +88,19 @@ class Settings:
         return _differences(load_recipe(str(row.adapt)), self.paper)
 
 
+def shaping_settings(recipe: Recipe, bases: Mapping[str, str]) -> list[tuple[str, Any]]:
+    """What names a run. Defaults are left out, so that a key which a later release adds renames none.
+
+    Pretrained models count by the hashes of their weights, `bases`, so they may move.
+    """
+    settings = flatten(recipe.model_dump(mode="json", exclude_defaults=True))
+    settings |= {f"model.{key}": bases.get(key) for key in recipe.model.BASES}
+    return sorted((key, value) for key, value in settings.items() if key not in _UNIMPORTANT)
+
+
 def _differences(recipe: Recipe, other: Recipe) -> Flat:
     ours, theirs = (flatten(each.model_dump(mode="json")) for each in (recipe, other))
-    ignored = {*UNIMPORTANT, "seed"}
+    ignored = {*_UNIMPORTANT, "seed"}
     return {key: value for key, value in ours.items() if value != theirs.get(key) and key not in ignored}
 
 

@@ -12,8 +12,11 @@ import pytest
 from PIL import Image
 
 import medseg_jax
+from medseg_jax.commands.evaluate import Job, _recipe_for
 from medseg_jax.evaluator import _scaled
 from medseg_jax.models.preprocessing import Letterbox, Stretch
+from medseg_jax.recipes import load_recipe
+from tests.medseg_jax.data.scans import SECRET, write_dicom, write_png
 from tests.support import shared
 
 PROMPT = "the bright lesion"
@@ -119,6 +122,53 @@ def test_eval_can_leave_out_near_duplicates_of_training_images(medseg, trained_r
     medseg("eval", trained_run, "--data", data, "--without-duplicates", "--out", tmp_path)
     metrics, rows = results(tmp_path)
     assert metrics["left_out"] == ["test_002"] and len(rows) == 10 and "test_002" not in rows
+
+
+def test_dicom_is_scored_by_patient_in_millimetres_and_with_a_chosen_window(
+    medseg, trained_run, phantoms, tmp_path
+):
+    model, data = shutil.copytree(trained_run / "model", tmp_path / "model"), tmp_path / "data"
+    description = json.loads((model / "model.json").read_bytes())
+    description["recipe"]["data"]["folders"].append({"path": str(tmp_path / "ct"), "window": [40, 400]})
+    (model / "model.json").write_text(json.dumps(description))
+    for index, path in enumerate(sorted(phantoms.glob("images/test*"))):
+        deep = np.asarray(Image.open(path)).astype(np.uint16) + 1000
+        write_dicom(data / f"images/IM{index}", deep, patient=index % 3, PixelSpacing=[0.5, 2])
+        write_png(data / f"masks/IM{index}.png", np.asarray(Image.open(phantoms / "masks" / path.name)))
+    text, window, out = f"--set=data.text={PROMPT}", "--set=data.window=1127.5,255", tmp_path / "out"
+    assert "several windows" in medseg("eval", model, "--data", data, text, fails=True)
+
+    said = medseg("eval", model, "--data", data, text, window, "--out", out / "eval")
+    said += medseg("predict", model, data / "images", text, window, "--out", out / "masks")
+    said += medseg("score", out / "masks", data, "--out", out / "score")
+    assert_same_results(out / "eval", out / "score")
+    metrics, _ = results(out / "eval")
+    assert metrics["bootstrap"]["groups"] == 3 and "measured_px" not in metrics and metrics["dice_mean"] > 0
+    assert SECRET not in said and not any(SECRET.encode() in path.read_bytes() for path in out.rglob("*.*"))
+
+
+def test_a_dicoms_rows_and_columns_keep_their_own_spacing(medseg, tmp_path):
+    write_dicom(tmp_path / "data/images/a.dcm", square(), PixelSpacing=[0.5, 2])
+    save(tmp_path / "data/masks", {"a.png": square(4)})
+    for axis, millimetres in enumerate((1.5, 6)):
+        save(tmp_path / "mine", {"a.png": np.roll(square(4), 3, axis)})
+        medseg("score", tmp_path / "mine", tmp_path / "data", "--out", tmp_path)
+        assert results(tmp_path)[0]["hd95_mean_mm"] == millimetres
+
+
+def test_a_published_layouts_word_for_its_label_is_not_asked_of_predictions(medseg, tmp_path):
+    folder = tmp_path / "data/Test/COVID-19"
+    for name, left in (("images", 0), ("lung masks", 0), ("infection masks", 9)):
+        save(folder / name, {"a.png": square(left)})
+    options = ["--set", "data.label=infection", "--out", tmp_path]
+    medseg("score", folder / "infection masks", tmp_path / "data", *options)
+    assert results(tmp_path)[0]["dice_mean"] == 1
+
+
+def test_moving_the_text_encoder_keeps_a_folders_word():
+    trained = load_recipe("l3seg-tiny", {"data.folders": [{"path": "scans", "text": "cyst"}]})
+    for key, word in (("model.text", "cyst"), ("data.text", None)):
+        assert _recipe_for(trained, Job("scans", overrides={key: "other"})).data.folders[0].text == word
 
 
 def test_spacing_follows_the_resizing():

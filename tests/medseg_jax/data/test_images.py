@@ -113,6 +113,33 @@ def test_several_labels_need_a_choice(tmp_path, left, right, name, label):
     np.testing.assert_array_equal(read_mask(path, label), LEFT)
 
 
+@pytest.mark.parametrize("others", [0, 2])
+def test_a_chosen_label_is_found_whether_or_not_its_file_has_others(tmp_path, others):
+    values = paint((LEFT, 1), (RIGHT, others))
+    palette = with_palette(values, [0, 0, 0, 128, 0, 0, 0, 128, 0])
+    for path in (
+        saved(tmp_path, values.astype(np.float32), "float.tif"),
+        saved(tmp_path, palette, "palette.png", transparency=0),
+        saved(tmp_path, np.dstack([values] * 3 + [paint((values > 0, 255))]), "layer.png"),
+    ):
+        np.testing.assert_array_equal(read_mask(path, "1"), LEFT)
+
+
+def test_any_damage_is_a_mistake_with_the_files_name(tmp_path, recwarn):
+    exif, rng, refused = Image.Exif(), np.random.default_rng(0), 0
+    exif.update({274: 6, 271: "maker", 282: 72.0})
+    path = saved(tmp_path, GREY, "a.jpg", exif=exif)
+    content = np.frombuffer(path.read_bytes(), np.uint8)
+    for _ in range(200):
+        damaged = content.copy()
+        damaged[rng.integers(0, 100, 2)] = rng.integers(0, 13, 2)
+        try:
+            images.decode_picture(damaged.tobytes(), path, None)
+        except UserError as error:
+            refused += "a.jpg" in str(error)
+    assert refused
+
+
 def test_real_jpeg_masks_are_thresholded():
     for path in sorted(shared("data/kvasir-seg/masks").iterdir())[::10]:
         np.testing.assert_array_equal(

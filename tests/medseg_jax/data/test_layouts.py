@@ -1,6 +1,7 @@
 import collections
 import json
 import shutil
+import zipfile
 
 import numpy as np
 import openpyxl
@@ -8,10 +9,11 @@ import pytest
 from PIL import Image
 
 from medseg_jax import UserError
-from medseg_jax.data import tables
+from medseg_jax.data import lookup, tables
 from medseg_jax.data.layouts import read_cases
 from medseg_jax.data.masks import read_mask
 from medseg_jax.settings import DataSettings, Folder
+from tests.medseg_jax.data.scans import noise, write_png
 from tests.support import shared
 
 EXPECTED = [
@@ -267,3 +269,39 @@ def test_lvits_own_sample():
     cases = read(shared("data/lvit-monuseg"))
     assert len(cases) == 6 and {case.split for case in cases} == {"val"}
     assert cases[0].prompts == ("The nuclei density in the left is high.",)
+
+
+def test_a_folder_per_patient_is_listed_once_and_by_its_own_spelling(tmp_path, monkeypatch):
+    names, listed, children = ["A", "a", *map(str, range(20))], [], lookup.children
+    for name in names:
+        write_png(tmp_path / name / "scan.png", noise(0, 2, 2))
+    monkeypatch.setattr(lookup, "children", lambda folder: listed.append(folder) or children(folder))
+    finder = lookup.ImageFinder()
+    assert all(finder.find(f"{n}/scan", tmp_path).samefile(tmp_path / n / "scan.png") for n in names)
+    assert listed.count(tmp_path) == 1
+
+
+def test_images_among_some_of_isics_are_kept(tmp_path):
+    for name in ("images/ISIC_01", "masks/ISIC_01_segmentation", "images/mine", "masks/mine"):
+        write_png(tmp_path / f"{name}.png", noise(0, 2, 2))
+    assert [case.name for case in read(tmp_path)] == ["ISIC_01", "mine"]
+
+
+def test_an_unknown_split_under_an_unknown_heading_is_not_trained_on(tmp_path):
+    write_png(tmp_path / "a.png", noise(0, 2, 2))
+    write_png(tmp_path / "b.png", noise(0, 2, 2))
+    (tmp_path / "t.csv").write_text("image,mask,phase\na,b,train\na,b,train\na,b,holdout")
+    with pytest.raises(UserError, match="the split is 'holdout'"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("part", ["xl/workbook.xml", "xl/worksheets/sheet1.xml"])
+def test_a_damaged_workbook_is_named(tmp_path, part):
+    workbook = openpyxl.Workbook()
+    workbook.active.append(["image", "text"])
+    workbook.save(tmp_path / "whole.xlsx")
+    with zipfile.ZipFile(tmp_path / "whole.xlsx") as whole, zipfile.ZipFile(tmp_path / "t.xlsx", "w") as cut:
+        for name in whole.namelist():
+            cut.writestr(name, whole.read(name)[: -30 if name == part else None])
+    with pytest.raises(UserError, match=r"t\.xlsx is not an Excel workbook"):
+        read(tmp_path / "t.xlsx")

@@ -102,13 +102,37 @@ def test_neither_padding_nor_metal_shifts_the_scale_of_ct():
         assert to_8_bits(np.c_[units, [extremes]])[0, :4].tolist() == [0, 64, 128, 255]
 
 
-def test_12_bit_colours_in_a_16_bit_png_are_not_dark(tmp_path):
-    colours = noise(1, 5, 7, 3)
-    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in np.rint(colours * (4095 / 255)))
+@pytest.mark.parametrize(("step", "lowest"), [(257, -32768), (16, -32768), (80, -600)])
+def test_other_signed_images_are_not_clipped_like_ct(step, lowest):
+    grey = np.arange(256).reshape(16, 16)
+    np.testing.assert_array_equal(to_8_bits((grey * step + lowest).astype(np.int16)), grey)
+
+
+def deep_colour_png(tmp_path, values):
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
     chunks = (b"IHDR" + struct.pack(">IIBBBBB", 7, 5, 16, 2, 0, 0, 0), b"IDAT" + zlib.compress(rows), b"IEND")
     body = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
     (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(body))
-    np.testing.assert_array_equal(read_image(epath.Path(tmp_path / "a.png")), colours)
+    return epath.Path(tmp_path / "a.png")
+
+
+def test_small_values_in_a_png_of_16_bit_colours_are_neither_dark_nor_empty(tmp_path):
+    colours = noise(1, 5, 7, 3)
+    path = deep_colour_png(tmp_path, np.rint(colours * (4095 / 255)))
+    np.testing.assert_array_equal(read_image(path), colours)
+    mask = colours[..., 0] > 99
+    np.testing.assert_array_equal(read_mask_file(deep_colour_png(tmp_path, np.dstack([mask] * 3)))[0], mask)
+
+
+@pytest.mark.parametrize(
+    ("shift", "same"), [((0.25, 0.25, 2.5), True), ((2, 0, 0), False), ((0, 0, 5), False)]
+)
+def test_thick_slices_excuse_no_shift(tmp_path, shift, same):
+    first, second = (
+        nifti.read_geometry(write_volume(tmp_path / "a.nii", noise(0, 3, 8, 9), affine))
+        for affine in (nibabel.affines.from_matvec(np.diag([0.5, 0.5, 5]), at) for at in ((0, 0, 0), shift))
+    )
+    assert first.coincides_with(second) == same
 
 
 @pytest.mark.parametrize("axes", list(itertools.permutations(range(3))))

@@ -6,10 +6,11 @@ import pytest
 
 from medseg_jax.data.layouts import read_cases
 from medseg_jax.errors import UserError
-from medseg_jax.settings import DataSettings, Folder
+from medseg_jax.recipes import flatten, load_recipe
+from medseg_jax.settings import MODEL_SETTINGS, DataSettings, Folder, Recipe, TrainSettings
 from medseg_jax.studies.definition import built_in_studies, load_study
 from medseg_jax.studies.recognition import recognise
-from medseg_jax.studies.settings import Settings
+from medseg_jax.studies.settings import Settings, shaping_settings
 from tests.support import shared
 
 L3SEG = ("qata-cov19", "kvasir-seg", "busi")
@@ -77,6 +78,37 @@ def test_adaptation_keeps_the_tiny_model_and_takes_the_few_shot_schedule():
     assert (second.model, second.train.learning_rate) == (first.model, 5e-5)
     assert "model.sam is random-tiny, not facebook/sam-vit-huge." in settings.departures(row)
     assert "In adaptation, data.shots is 5, not 10." in settings.departures(row)
+
+
+def test_a_key_of_a_later_release_renames_a_run_only_when_it_is_set():
+    class LaterTraining(TrainSettings):
+        smoothing: float = 0.0
+
+    class LaterRecipe(Recipe):
+        train: LaterTraining
+
+    recipe = load_recipe("l3seg")
+    content, names = recipe.model_dump(), shaping_settings(recipe, {})
+    assert shaping_settings(LaterRecipe.model_validate(content), {}) == names
+    content["train"]["smoothing"] = 0.1
+    assert shaping_settings(LaterRecipe.model_validate(content), {}) != names
+
+
+def test_the_defaults_that_a_runs_name_leaves_out_never_change():
+    """A changed one would let a stored run pass for a new one. Change the built-in recipes instead."""
+    sections = {"": Recipe, "data": DataSettings, "train": TrainSettings, **MODEL_SETTINGS}
+    defaults = flatten({n: {k: f.default for k, f in s.model_fields.items()} for n, s in sections.items()})
+    released = {
+        ".seed": 0,
+        "data": {"prompts": "full", "validation_fraction": 0.1},
+        "train": {"monitor": "dice_pooled", "validate_every_epochs": 1, "weight_decay": 0.01}
+        | {"final_learning_rate": 0, "warmup_fraction": 0},
+        "l3seg": {"projection": "l3", "rank": 8, "fusion": True, "image_size": 224}
+        | {"zoom_probability": 0.1, "precision": "auto"},
+        "vilmedsam": {"rank": 4, "prompter": True, "decoder": True, "image_size": 1024, "flips": True}
+        | {"preprocessing": "sam", "attribution": "m2ib", "precision": "auto"},
+    }
+    assert {key: defaults[key] for key in flatten(released)} == flatten(released)
 
 
 def test_a_study_file_with_another_recipe_still_owns_up_to_it(tmp_path):
