@@ -4,20 +4,25 @@ Every process must call `gather` and `from_leader` equally often and in the same
 """
 
 import contextlib
+import functools
 import importlib.util
 import itertools
 import json
 import os
 import sys
+import tempfile
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+from etils import epath
 from jax._src import distributed
 
 from medseg_jax.console import console
 from medseg_jax.errors import UserError
+from medseg_jax.files import write_atomically
 
 T = TypeVar("T")
 _BY_HAND = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
@@ -27,37 +32,64 @@ _POLL_MILLISECONDS, _PARTING_SECONDS = 1000, 5
 _rounds = itertools.count()
 
 
-def join(*, saves_on_sigterm: bool = False) -> None:
+def join() -> None:
     """Connect to the job's other processes, if it was launched as several. Call before JAX computes."""
     if not jax.distributed.is_initialized():
-        # That service catches SIGTERM, which only a training loop ever asks it about.
-        jax.config.update("jax_enable_preemption_service", saves_on_sigterm)
+        jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+        initialize = functools.partial(jax.distributed.initialize, heartbeat_timeout_seconds=_patience())
         if _BY_HAND[1] in os.environ or _BY_HAND[2] in os.environ:
-            _join_by_hand()
+            initialize(**_numbered_by_hand())
         elif any(os.environ.get(name, "1") != "1" for name in _LAUNCHERS):
-            jax.distributed.initialize()
+            initialize(local_device_ids=_gpus_of_this_task())
         elif importlib.util.find_spec("libtpu") and jax.config.values["jax_platforms"] != "cpu":
             with contextlib.suppress(ValueError):  # There is no slice to be found.
-                jax.distributed.initialize()
-    if jax.distributed.is_initialized() and not is_leader():
-        console.quiet = True
+                initialize()
+    if is_shared():
+        console.quiet = not is_leader()
+        _compile_alike()
 
 
-def _join_by_hand() -> None:
+def _gpus_of_this_task() -> list[int] | None:
+    """JAX gives a node's nth task its nth GPU, which fails a task per node, or one that sees one GPU."""
+    visible = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
+    alone_on_node = os.environ.get("SLURM_STEP_NUM_NODES", "") == os.environ.get("SLURM_STEP_NUM_TASKS")
+    if visible and (alone_on_node or len(visible) == 1) and "JAX_LOCAL_DEVICE_IDS" not in os.environ:
+        return list(range(len(visible)))
+    return None
+
+
+def _compile_alike() -> None:
+    """Only the leader fills the cache. If it alone skipped compiling, the rest would await its autotuning."""
+    folder = jax.config.values["jax_compilation_cache_dir"]
+    token = epath.Path(folder or tempfile.gettempdir()) / f".{from_leader(lambda: uuid.uuid4().hex)}"
+    from_leader(lambda: write_atomically(token, ""))
+    if not all(gather(bool(folder) and token.exists())):
+        jax.config.update("jax_enable_compilation_cache", False)
+    from_leader(token.unlink)
+
+
+def _patience() -> int:
+    setting = os.environ.get("MEDSEG_HEARTBEAT_SECONDS") or "100"
+    if not setting.isdecimal() or not int(setting):
+        raise UserError(f"MEDSEG_HEARTBEAT_SECONDS is {setting!r}. Set it to a whole number of seconds.")
+    return int(setting)
+
+
+def _numbered_by_hand() -> dict[str, Any]:
     address, count, index = (os.environ.get(name, "") for name in _BY_HAND)
     if ":" not in address or not (count.isdecimal() and index.isdecimal() and int(index) < int(count)):
         raise UserError(
             "For several processes, set JAX_COORDINATOR_ADDRESS to the first one's HOST:PORT, "
             "JAX_NUM_PROCESSES to their number, and JAX_PROCESS_ID to each one's index, from 0."
         )
-    jax.distributed.initialize(
-        address,
-        int(count),
-        int(index),
-        cluster_detection_method="deactivate",
+    return {
+        "coordinator_address": address,
+        "num_processes": int(count),
+        "process_id": int(index),
+        "cluster_detection_method": "deactivate",
         # JAX would listen on every interface, even for a job that stays on this machine.
-        coordinator_bind_address=address if address.startswith(_LOOPBACK) else None,
-    )
+        "coordinator_bind_address": address if address.startswith(_LOOPBACK) else None,
+    }
 
 
 def is_shared() -> bool:

@@ -34,20 +34,23 @@ def naming_errors(path: epath.Path) -> Iterator[None]:
         raise
 
 
-def write_atomically(path: epath.Path, content: bytes | str) -> None:
-    """Readers find the old file or the new one, never a part."""
+def write_atomically(path: epath.Path, content: bytes | str, durable: bool = False) -> None:
+    """Readers find the old file or the new one, never a part. If `durable`, even after a power cut."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with naming_errors(path):
             partial.write_bytes(content.encode() if isinstance(content, str) else content)
+            if durable and is_local(path):
+                with open(partial, "rb+") as file:
+                    os.fsync(file.fileno())
             partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
 def write_json(path: epath.Path, content: Any) -> None:
-    write_atomically(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+    write_atomically(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n", durable=True)
 
 
 def read_versioned_json(path: epath.Path, version: int) -> dict[str, Any]:

@@ -50,9 +50,9 @@ def write_saved_model(
     seen: Mapping[str, list[str]],
 ) -> None:
     tensors = {path: np.asarray(leaf, order="C") for path, leaf in flatten_dict(variables, sep="/").items()}
-    write_atomically(folder / _WEIGHTS, safetensors.numpy.save(tensors))
+    write_atomically(folder / _WEIGHTS, safetensors.numpy.save(tensors), durable=True)
     for name, text in files.items():
-        write_atomically(folder / name, text)
+        write_atomically(folder / name, text, durable=True)
 
     # A base in another folder is recorded by its absolute path, so the model loads from any directory.
     recipe = _naming(recipe, description["bases"])

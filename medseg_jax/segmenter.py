@@ -98,12 +98,10 @@ class Segmenter:
     def batch_size(self, count: int) -> int:
         """For a job of `count` images: one of a few sizes, so that compiled code is reused."""
         train, shares = self.recipe.train, self.mesh.size
-        size = min(
-            train.batch_size,
-            (train.micro_batch_size or train.batch_size) * shares,
-            1 << (count - 1).bit_length(),
+        per_device = min(
+            -(-train.batch_size // jax.device_count()), train.micro_batch_size or train.batch_size
         )
-        return -(-size // shares) * shares
+        return shares * min(per_device, -(-(1 << (count - 1).bit_length()) // shares))
 
     def stream(
         self, requests: Iterable[Request], batch_size: int

@@ -5,6 +5,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -48,3 +49,13 @@ def pretend_gpu(monkeypatch, capability):
 
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91_000)
     monkeypatch.setattr(cudnn, "check_compute_capability", lambda needed: float(capability) >= float(needed))
+
+
+def draw_without_compiling(monkeypatch):
+    """Gives new models `randomised` weights, since compiling their initialisers takes as long as a step."""
+
+    def draw(init, seed):
+        shapes = unflatten_dict(jax.eval_shape(init, jax.random.key(0)))
+        return flatten_dict(randomised(shapes, seed))
+
+    monkeypatch.setattr("medseg_jax.models.initial.draw", draw)

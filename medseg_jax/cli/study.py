@@ -48,7 +48,7 @@ def study(
     from medseg_jax.console import say
     from medseg_jax.studies.runner import Order, run_study
 
-    cluster.join(saves_on_sigterm=True)
+    cluster.join()
     table = run_study(name, out, Order(data or (), only or (), prompts, parse(overrides), dry_run))
     if cluster.is_leader():
         print(table.markdown(), end="")

@@ -57,7 +57,7 @@ def train(
     from medseg_jax import cluster
     from medseg_jax.commands.train import train
 
-    cluster.join(saves_on_sigterm=True)
+    cluster.join()
     _, sections = train(settings, out, changes)
     if cluster.is_leader():
         for section in sections:

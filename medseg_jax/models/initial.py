@@ -1,7 +1,7 @@
 """The variables that a model starts from."""
 
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from flax.traverse_util import flatten_dict, unflatten_dict
@@ -9,6 +9,12 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from medseg_jax.errors import UserError
 from medseg_jax.saved_model import SavedModel
 from medseg_nn.masks import Tree, merge
+
+T = TypeVar("T")
+
+
+def draw(init: Callable[[jax.Array], T], seed: int) -> T:
+    return jax.device_get(jax.jit(init)(jax.random.key(seed, impl="rbg")))  # It compiles fastest.
 
 
 def initial_variables(
@@ -24,9 +30,9 @@ def initial_variables(
     """
     given = flatten_dict({"params": pretrained})
     if saved is None:
-        # Leaving the pretrained ones out spares drawing them. This generator compiles fastest.
-        draw = jax.jit(lambda key: {p: v for p, v in flatten_dict(init(key)).items() if p not in given})
-        return unflatten_dict(given | jax.device_get(draw(jax.random.key(seed, impl="rbg"))))
+        # Leaving the pretrained ones out spares drawing them.
+        drawn = draw(lambda key: {p: v for p, v in flatten_dict(init(key)).items() if p not in given}, seed)
+        return unflatten_dict(given | drawn)
 
     shapes = jax.eval_shape(init, jax.random.key(0))
     variables = merge({"params": pretrained}, saved.variables)

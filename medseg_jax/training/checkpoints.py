@@ -110,7 +110,10 @@ def restore(folder: epath.Path, fresh: TrainState) -> tuple[TrainState, EarlySto
             raise
         except Exception as error:  # Orbax and TensorStore raise many types for damaged files.
             problem = str(error).partition("\n")[0][:120] or type(error).__name__
-        problem = next(filter(None, cluster.gather(problem)), None)
+        # When one process fails, the others time out waiting for it.
+        problem = min(filter(None, cluster.gather(problem)), key=_is_timeout, default=None)
+        if problem and _is_timeout(problem):
+            raise UserError(f"Reading {folder / str(step)} timed out ({problem}). Run the command again.")
         if problem is None and _checksum(state) == checksum:
             cluster.from_leader(lambda: _set_aside(folder, damaged))
             return state, stopping
@@ -121,6 +124,10 @@ def restore(folder: epath.Path, fresh: TrainState) -> tuple[TrainState, EarlySto
             "a copy, or start a new run from this one's best model with --init."
         )
     return fresh, EarlyStopping()
+
+
+def _is_timeout(problem: str) -> bool:
+    return bool(re.search("timeout|timed out|deadline", problem, re.IGNORECASE))
 
 
 def _set_aside(folder: epath.Path, damaged: Mapping[int, str]) -> None:

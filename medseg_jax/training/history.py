@@ -1,6 +1,8 @@
 """Files that grow as a run goes on."""
 
+import contextlib
 import json
+import os
 import time
 from typing import Any
 
@@ -13,31 +15,44 @@ _UPLOAD_SECONDS = 5
 
 
 def read_lines(path: epath.Path) -> list[Line]:
-    """A last line without its newline was cut short by a crash, and is left out."""
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+    """Lines that a crash cut short, or filled with zeros, are left out."""
+    lines = []
+    for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else ():
+        with contextlib.suppress(ValueError):
+            lines.append(json.loads(line))
+    return lines
 
 
 class GrowingFile:
     def __init__(self, path: epath.Path, beginning: bytes = b"") -> None:
         self._path, self._pieces = path, [beginning]
         self._upload()
+        # Kept open, so that once a later job has replaced the file, this one writes to nothing.
+        self._file = open(path, "ab", buffering=0) if is_local(path) else None  # noqa: SIM115
 
     def write(self, content: bytes) -> None:
-        if is_local(self._path):
-            with naming_errors(self._path), self._path.open("ab") as file:
-                file.write(content)
+        if self._file:
+            with naming_errors(self._path):
+                while content:  # A disk that is filling up takes a part.
+                    content = content[self._file.write(content) :]
             return
         # Objects in a bucket cannot be appended to.
         self._pieces.append(content)
         if time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
             self._upload()
 
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
     def flush(self) -> None:
-        if not is_local(self._path):
+        if self._file:
+            os.fsync(self._file.fileno())
+        else:
             self._upload()
 
     def _upload(self) -> None:
-        write_atomically(self._path, b"".join(self._pieces))
+        write_atomically(self._path, b"".join(self._pieces), durable=True)
         self._uploaded = time.monotonic()
 
 

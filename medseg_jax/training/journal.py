@@ -59,6 +59,8 @@ class RunJournal(Journal):
 
     def close(self) -> None:
         self._profiler.close()
+        for file in (self._history, self._validation, self._events):
+            file.close()
 
     def _write_scalars(self, group: str, line: Line) -> None:
         scalars = {f"{group}/{name}": value for name, value in line.items() if isinstance(value, float)}

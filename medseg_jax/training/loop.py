@@ -28,7 +28,7 @@ from medseg_jax.training.journal import Journal, RunJournal
 from medseg_jax.training.optimizer import make_optimizer
 from medseg_jax.training.recorder import NotFinite, StepRecorder
 from medseg_jax.training.run import Run
-from medseg_jax.training.signals import deferred_signals
+from medseg_jax.training.signals import DeferredSignals
 from medseg_jax.training.trainer import Trainer, accumulation_steps
 
 _SMOOTHING_STEPS = 20
@@ -59,6 +59,8 @@ class Loop:
         self.segmenter.variables = {}
         self.trainer.state, self.stopping = restore(self.run.checkpoints, self.trainer.state)
         done, ending = int(self.trainer.state.step), None
+        if not done:
+            cluster.from_leader(lambda: self.run.allow_fresh_start(self.recipe))
         if done < self.total_steps and not self.stopping.stopped:
             say(f"Resuming after step {done}." if done else "Compiling the training step.")
             with Checkpoints(self.run.checkpoints, done, self.stopping.best_step) as checkpoints:
@@ -89,7 +91,7 @@ class Loop:
 
         with (
             contextlib.closing(journal),
-            deferred_signals() as signal_at,
+            DeferredSignals() as signals,
             progress_bar() as bar,
             StepRecorder(self._reporter(journal, bar, done)) as recorder,
         ):
@@ -101,13 +103,14 @@ class Loop:
                         recorder.wait()
                         self._end_epoch(step, journal)
 
-                    finished, signal = last or self.stopping.stopped, signal_at(step)
+                    finished = last or self.stopping.stopped
+                    signal = signals.poll(now=finished)
                     due = step % self.recipe.checkpoint.every_steps == 0 or step == self.stopping.best_step
                     if finished or signal or due:
                         recorder.wait()
                         save(step)
                     if finished or signal:
-                        return Interrupted(step, signal) if signal and not finished else None
+                        return Interrupted(step, signal) if signal else None
             except NotFinite as failure:
                 save(failure.step - 1)
                 return self._explain(failure)

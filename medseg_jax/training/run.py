@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib.metadata
+import time
 import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -25,6 +26,8 @@ FORMAT_VERSION = 1
 # The demo draws its data into its run, before the run begins.
 PHANTOMS = "phantoms"
 _OWNER = ".owner"
+# For this long, a host may go on believing that a new file does not exist.
+_NFS_CACHE_SECONDS = 70
 _LIBRARIES = ("medseg-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain")
 _FIT_TO_MACHINE = (
     "checkpoint.every_steps",
@@ -103,11 +106,24 @@ class Run:
             raise UserError("The processes of this job differ in their settings, data or base weights.")
         with contextlib.ExitStack() as stack:
             cluster.from_leader(lambda: self._take(recipe, hashes, stack))
-            if not (self.folder / "run.json").exists():
-                raise UserError(
-                    f"Not every host sees {self.folder}. Give --out a shared file system, or a gs:// path."
-                )
+            deadline = time.monotonic() + _NFS_CACHE_SECONDS
+            while not (self.folder / "run.json").exists():
+                if time.monotonic() > deadline:
+                    raise UserError(
+                        f"Not every host sees {self.folder}. Give --out a shared disk or a bucket."
+                    )
+                time.sleep(1)
             yield
+
+    def allow_fresh_start(self, recipe: Recipe) -> None:
+        """Only a run that was cut short before its first checkpoint may begin again."""
+        steps = len(read_lines(self.history))
+        had_one = self.last_model.exists() or steps > 2 * recipe.checkpoint.every_steps
+        if steps and self.best_model.exists() and (had_one or not self.checkpoints.exists()):
+            raise UserError(
+                f"{self.folder} has trained for {steps} steps, but its checkpoints are gone. "
+                "Choose a new folder for --out, with --init to start from its best model."
+            )
 
     def confirm_claim(self) -> None:
         """Buckets have no locks, and some file systems lock within a host only. There the later job wins."""

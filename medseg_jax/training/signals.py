@@ -1,48 +1,49 @@
 """Stopping between steps when asked to."""
 
-import contextlib
 import signal
 import threading
-from collections.abc import Callable, Iterator
-
-import jax
-from jax.experimental.multihost_utils import reached_preemption_sync_point
+import time
+from typing import Any
 
 from medseg_jax import cluster
 
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SECONDS_BETWEEN_POLLS = 2
 
-@contextlib.contextmanager
-def deferred_signals() -> Iterator[Callable[[int], int | None]]:
-    """Hold back the first Ctrl-C or SIGTERM. A second one acts as usual.
 
-    Ask the function at every step. It gives the signal at the step on which all processes are to stop.
+class DeferredSignals:
+    """Holds back the first Ctrl-C or SIGTERM. A second one acts as usual.
+
+    JAX's pre-emption service acts once only, and goes deaf if signalled before a resumed run's first step.
     """
-    received: list[int] = []
-    shared = cluster.is_shared()
-    # Among several processes, JAX catches SIGTERM on any of them and has all agree on a step.
-    agreed = shared and jax.config.values["jax_enable_preemption_service"]
-    numbers = [signal.SIGINT] * agreed if shared else [signal.SIGINT, signal.SIGTERM]
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    usual = {number: signal.getsignal(number) for number in numbers if in_main_thread}
 
-    def restore() -> None:
-        for number, handler in usual.items():
+    def __init__(self) -> None:
+        self._received: int | None = None
+        self._usual: dict[int, Any] = {}
+        self._interval, self._countdown, self._polled = 1, 1, time.monotonic()
+
+    def __enter__(self) -> "DeferredSignals":
+        if threading.current_thread() is threading.main_thread():
+            self._usual = {number: signal.signal(number, self._defer) for number in _SIGNALS}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._usual.items():
             signal.signal(number, handler)
 
-    def defer(number: int, _: object) -> None:
-        received.append(number)
-        restore()
-        if agreed:
-            signal.raise_signal(signal.SIGTERM)
+    def poll(self, now: bool = False) -> int | None:
+        """Call at every step. It gives a signal to any process to all of them, at one and the same step."""
+        self._countdown -= 1
+        if cluster.is_shared() and self._countdown and not now:
+            return None
+        answers = cluster.gather([self._received, time.monotonic() - self._polled])
+        # Quick steps should not each wait for the network. All go by the leader's clock.
+        self._interval = (
+            self._interval + 1 if answers[0][1] < _SECONDS_BETWEEN_POLLS else max(self._interval // 2, 1)
+        )
+        self._countdown, self._polled = self._interval, time.monotonic()
+        return next((number for number, _ in answers if number), None)
 
-    def signal_at(step: int) -> int | None:
-        if not agreed:
-            return next(iter(received), None)
-        return next(iter(received), signal.SIGTERM) if reached_preemption_sync_point(step) else None
-
-    for number in usual:
-        signal.signal(number, defer)
-    try:
-        yield signal_at
-    finally:
-        restore()
+    def _defer(self, number: int, _: object) -> None:
+        self._received = number
+        self.__exit__()

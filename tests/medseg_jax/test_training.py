@@ -50,7 +50,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(
     assert len(losses(tmp_path)) == 11
     # As a crash after the checkpoint would leave it.
     with (tmp_path / "history.jsonl").open("a") as history:
-        history.write('{"step": 12, "loss": 9.0, "seconds": 1.0}\n{"step": 13, "lo')
+        history.write('{"step": 12, "loss": 9.0, "seconds": 1.0}\n\0\0\0\n{"step": 13, "lo')
     medseg(*train_command, "--out", tmp_path)
     assert_same_run(tmp_path, trained_run)
 

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 
-PATIENCE_SECONDS = 600
+PATIENCE_SECONDS = 300
 
 
 def start(arguments, processes=1, devices=1):
@@ -17,7 +17,7 @@ def start(arguments, processes=1, devices=1):
         address = f"127.0.0.1:{probe.getsockname()[1]}"
 
     def environment(index):
-        own = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": devices}
+        own = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": devices, "MEDSEG_HEARTBEAT_SECONDS": 10}
         if processes > 1:
             own |= {
                 "JAX_COORDINATOR_ADDRESS": address,

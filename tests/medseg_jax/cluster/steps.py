@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import optax
+import pytest
 from PIL import Image
 
 from medseg_jax import cluster, devices
@@ -16,7 +17,7 @@ from medseg_jax.models.registry import build_model
 from medseg_jax.recipes import load_recipe
 from medseg_jax.training.sharding import on_own_devices
 from medseg_jax.training.trainer import Trainer
-from tests.support import randomised
+from tests.support import draw_without_compiling
 
 # At 144 pixels SAM has 324 tokens, enough for attention to go in blocks.
 RECIPES = {"l3seg-tiny": {}, "vilmedsam-tiny": {"model.image_size": 144}}
@@ -38,11 +39,11 @@ def batches(model):
 
 def main(out, shardings):
     cluster.join()
+    draw_without_compiling(pytest.MonkeyPatch())
     # Plain descent that also keeps its last gradient. Adam would magnify the rounding of those near zero.
     optimizer = optax.chain(optax.trace(0.0), optax.scale(-0.01))
     for name, overrides in RECIPES.items():
         model = build_model(load_recipe(name, overrides))
-        model.variables.update(randomised(model.variables))
         for sharding in shardings:
             trainer, losses = Trainer(model, optimizer, 0, devices.data_mesh(), sharding=sharding), []
             for batch in batches(model):

@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.parametrize("recipe", RECIPES)]
 JOBS = {
     "one": ({}, ["data"]),
     "eight": ({"devices": 8}, ["data", "full"]),
-    "two processes": ({"processes": 2, "devices": 2}, ["full"]),
+    "two processes": ({"processes": 2, "devices": 2}, ["data"]),
 }
 
 
@@ -27,7 +27,7 @@ def result(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("job", "sharding"), [("eight", "data"), ("eight", "full"), ("two processes", "full")]
+    ("job", "sharding"), [("eight", "data"), ("eight", "full"), ("two processes", "data")]
 )
 def test_losses_and_gradients_agree_with_one_device(result, recipe, job, sharding):
     expected, actual = result("one", recipe, "data"), result(job, recipe, sharding)

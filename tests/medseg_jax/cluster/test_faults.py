@@ -52,6 +52,8 @@ def test_with_no_readable_checkpoint_nothing_is_touched(medseg, train_command, t
     empty_every_file(run / "checkpoints")
     assert "No checkpoint" in medseg(*train_command, "--out", run, fails=True)
     assert os.listdir(run / "checkpoints") and not (run / "damaged-checkpoints").exists()
+    shutil.rmtree(run / "checkpoints")
+    assert "checkpoints are gone" in medseg(*train_command, "--out", run, fails=True)
     assert_same_run(run, trained_run)
 
 

@@ -3,7 +3,9 @@
 import csv
 import json
 import os
+import re
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -15,9 +17,10 @@ pytestmark = pytest.mark.slow
 
 
 def interrupt(job, run, victim, number):
-    """Signals one process once the job has taken a step."""
-    before = len(jobs.history(run))
-    jobs.wait_until(lambda: len(jobs.history(run)) > before, job)
+    """Signals one process as the job is about to take its first step."""
+    before = set(run.glob("tensorboard/*"))
+    jobs.wait_until(lambda: set(run.glob("tensorboard/*")) - before, job)
+    time.sleep(0.5)
     job[victim].send_signal(number)
 
 
@@ -39,11 +42,14 @@ def test_a_run_moves_from_eight_devices_to_two_processes_and_outlives_their_ends
         assert str(len(losses(run))) in os.listdir(run / "checkpoints")
 
     job = jobs.start(command, processes=2)
-    interrupt(job, run, 1, signal.SIGKILL)
+    before = len(losses(run))
+    jobs.wait_until(lambda: len(jobs.history(run)) > before, job)
+    job[1].kill()
     leader, _ = jobs.finish(job, None)
-    assert job[0].returncode and "lost its connection" in leader, leader
+    # Either a collective fails at once, or JAX misses the heartbeat.
+    assert job[0].returncode and re.search("lost its connection|tasks have crashed", leader), leader
 
-    leader, other = jobs.finish(jobs.start(command, processes=2))
+    leader, other = jobs.finish(jobs.start([*command, "--set=train.sharding=full"], processes=2))
     assert "8 images" in leader and "Epoch" not in other and "images" not in other
     starts = json.loads((run / "run.json").read_text())["starts"]
     assert [(s["devices"], s["processes"]) for s in starts] == [("8 × cpu", 1), ("2 × cpu", 2)]
