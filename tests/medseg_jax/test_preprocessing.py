@@ -1,7 +1,6 @@
 import jax
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -43,6 +42,7 @@ def test_a_ready_made_map_is_resized_padded_and_sampled_without_antialiasing(hei
     rows, columns = view.extent(height, width)
     padded = np.zeros((128, 128), np.float32)
     padded[:rows, :columns] = given_map.resize((columns, rows), Image.Resampling.BILINEAR)
+    torch = pytest.importorskip("torch")
     expected = torch.nn.functional.interpolate(torch.tensor(padded)[None, None], 8, mode="bilinear")[0, 0]
     assert relative_error(view.inputs(noise(height, width), given_map)["given_map"], expected) < 1e-6
 
