@@ -4,7 +4,6 @@ It needs a quarter of the multiplications, and it and its gradients are plain ma
 runs much faster on a CPU than a convolution's gradients. In float32 it is accurate to about 4e-6.
 """
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -32,24 +31,12 @@ def _transform(matrix: np.ndarray, tiles: Float[Array, "before n c"]) -> Float[A
     return (both_axes @ tiles.reshape(len(tiles), -1)).reshape(-1, *tiles.shape[1:])
 
 
-@jax.custom_jvp
 def _tiles(x: Float[Array, "b rows+1 4 columns+1 4 c"]) -> Float[Array, "36 n c"]:
-    """The overlapping 6 × 6 tiles of a map that is cut into squares of 4 × 4."""
-    rows, columns, places = (
-        x.shape[1] - 1,
-        x.shape[3] - 1,
-        [divmod(i, _OUTPUT_TILE) for i in range(_INPUT_TILE)],
-    )
-    pixels = [x[:, r : r + rows, i, c : c + columns, j] for r, i in places for c, j in places]
-    return jnp.stack(pixels).reshape(len(pixels), -1, x.shape[-1])
-
-
-@_tiles.defjvp
-def _tiles_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    """Slices are faster forward, but their gradient is 36 padded sums, and a gather's is one scatter."""
-    (x,), (dx,) = primals, tangents
-    places = jnp.arange(x.size // x.shape[-1]).reshape(*x.shape[:-1], 1)
-    return _tiles(x), dx.reshape(-1, x.shape[-1]).at[_tiles(places)[..., 0]].get(mode="promise_in_bounds")
+    """The overlapping 6 × 6 tiles of a map that is cut into squares of 4 × 4. A gather is much slower."""
+    x, overlap = x.transpose(2, 4, 0, 1, 3, 5), _INPUT_TILE - _OUTPUT_TILE
+    x = jnp.concatenate([x[:, :, :, :-1], x[:overlap, :, :, 1:]], axis=0)
+    x = jnp.concatenate([x[:, :, :, :, :-1], x[:, :overlap, :, :, 1:]], axis=1)
+    return x.reshape(_INPUT_TILE**2, -1, x.shape[-1])
 
 
 def winograd_conv3x3(x: Float[Array, "b h w i"], kernel: Float[Array, "3 3 i o"]) -> Float[Array, "b h w o"]:

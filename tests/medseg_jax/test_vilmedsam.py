@@ -68,7 +68,7 @@ def test_a_run_learns_and_validates_on_other_images(run):
 
 def test_several_words_encode_the_image_once(run, scans, empty_cache, monkeypatch):
     segmenter = medseg_jax.load(run)
-    sam, clip = count_calls(monkeypatch, segmenter, "_encode"), count_calls(monkeypatch, attributor, "_apply")
+    sam, clip = count_calls(monkeypatch, segmenter, "encode"), count_calls(monkeypatch, attributor, "_apply")
     together = segmenter.logits(scans[0].resize((90, 50)), ["lung", "heart", "liver"])
     assert len(sam) == [call[1] for call in clip].count("features_at") == 1
     assert together.shape == (3, 50, 90) and (together[0] != together[1]).any()
