@@ -8,7 +8,7 @@ from l3seg_jax import L3Seg, L3SegConfig
 from medseg_jax.models.attributor import Attributor
 from medseg_jax.models.cost import count_multiply_adds
 from medseg_jax.models.l3seg import L3SegModel
-from medseg_jax.models.vilmedsam import SAM_NAMES, ViLMedSAMModel, model_config
+from medseg_jax.models.vilmedsam import SAM_NAMES, ViLMedSAMModel, fit_to_memory
 from medseg_jax.recipes import override
 from medseg_jax.training.optimizer import make_optimizer
 from medseg_jax.training.trainer import Trainer, split_variables
@@ -31,7 +31,7 @@ def l3seg(recipe, dtype, fill=lambda shapes: shapes):
 
 def vilmedsam(recipe, dtype, backend, fill=lambda shapes: shapes):
     (sam,) = (config for config, name in SAM_NAMES.items() if name == recipe.model.sam)
-    config = model_config(recipe.model, sam)
+    config = fit_to_memory(recipe, sam, np.dtype(dtype))
     example = np.zeros((1, config.image_size, config.image_size, 3)), np.zeros((1, config.grid, config.grid))
     variables = fill(jax.eval_shape(ViLMedSAM(config).init, jax.random.key(0), *example))
     return ViLMedSAMModel(ViLMedSAM(config, dtype, backend), recipe.model, variables, Attributor(recipe), {})

@@ -196,4 +196,10 @@ def train(options, batch_size=1, image_size=1024):
         return functools.partial(step, logits)
 
     candidates |= {name: peer_step(compiled) for name, compiled in peer_modes(options).items()}
-    race(options, f"Training step, {ours.title}", candidates, models.step_cost(ours.recipe), TOLERANCE)
+    race(
+        options,
+        f"Training step, {ours.title}, remat {ours.model.module.config.remat}",
+        candidates,
+        models.step_cost(ours.recipe),
+        TOLERANCE,
+    )

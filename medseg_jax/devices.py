@@ -65,6 +65,12 @@ def split_batch(batch: T, mesh: Mesh) -> T:
     return jax.device_put(batch, sharding)
 
 
+def memory_per_device() -> int:
+    """In bytes."""
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // jax.local_device_count()
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", physical)
+
+
 def compute_dtype(precision: str) -> jnp.dtype:
     if precision == "auto":
         precision = "float32" if jax.default_backend() == "cpu" else "bfloat16"

@@ -60,7 +60,7 @@ class ViLMedSAMSettings(Section):
     sigma: Positive | None = None
     layer: NonNegativeInt | None = None
     flips: bool = True
-    remat: bool = True
+    remat: bool | Literal["auto"] = "auto"
     fused_attention: bool = True
     precision: Precision = "auto"
 

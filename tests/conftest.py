@@ -23,6 +23,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest file starts first, so that no worker is left to finish it alone."""
+    items.sort(key=lambda item: item.path.name != "test_vilmedsam.py")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
     """Where PyTorch is not installed, the files that need it are skipped."""

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, UInt8
 from conversion.pretrained import build_module
 from medseg_jax.array_cache import ArrayCache
 from medseg_jax.data.case import Case
-from medseg_jax.devices import attention_backend, compute_dtype
+from medseg_jax.devices import attention_backend, compute_dtype, memory_per_device
 from medseg_jax.errors import UserError
 from medseg_jax.models.attributor import PUBLISHED, TINY_CLIP, UNSET, Attributor, resolve_bottleneck
 from medseg_jax.models.augment import random_flips
@@ -65,6 +65,8 @@ _PUBLISHED_CONFIGS = {name: config for config, name in SAM_NAMES.items()} | {
     "microsoft/BiomedCLIP-PubMedBERT_256-vit_base_patch16_224": ClipConfig()
 }
 _FEATURE_CACHE_VERSION = 1
+# About how many values a block keeps for its gradient, for each token and channel.
+_KEPT_PER_CHANNEL = 30
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -208,7 +210,7 @@ def build(recipe: Recipe, saved: SavedModel | None) -> ViLMedSAMModel:
     base = load_base("sam", settings.sam, saved)
     dtype = compute_dtype(settings.precision)
     backend = attention_backend(dtype) if settings.fused_attention else "portable"
-    module = ViLMedSAM(model_config(settings, base and base.module.config), dtype, backend)
+    module = ViLMedSAM(fit_to_memory(recipe, base and base.module.config, dtype), dtype, backend)
     pretrained = {"sam": base.params} if base else {}
     init = functools.partial(module.init, **_example(module.config))
     variables = initial_variables(init, pretrained, recipe.seed, saved, apart=["clip"])
@@ -263,8 +265,19 @@ def model_config(settings: ViLMedSAMSettings, sam: Any) -> ViLMedSAMConfig:
         rank=settings.rank,
         prompter=settings.prompter,
         interaction=settings.decoder,
-        remat=settings.remat,
+        remat=bool(settings.remat),
     )
+
+
+def fit_to_memory(recipe: Recipe, sam: Any, dtype: np.dtype) -> ViLMedSAMConfig:
+    """With `remat: auto`, blocks are recomputed only if keeping them would take a third of the memory."""
+    settings, train = cast(ViLMedSAMSettings, recipe.model), recipe.train
+    config = model_config(settings, sam)
+    if settings.remat != "auto":
+        return config
+    images = min(-(-train.batch_size // jax.device_count()), train.micro_batch_size or train.batch_size)
+    kept = _KEPT_PER_CHANNEL * images * config.grid**2 * config.sam.width * config.sam.depth * dtype.itemsize
+    return dataclasses.replace(config, remat=kept > memory_per_device() / 3)
 
 
 def _example(config: ViLMedSAMConfig) -> dict[str, Any]:

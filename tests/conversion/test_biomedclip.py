@@ -44,6 +44,7 @@ def test_both_towers_match_open_clip():
 
 
 def test_the_weights_alone_convert_and_verify(medseg, tmp_path):
+    pytest.importorskip("torch")
     file = shutil.copy(FOLDER / "open_clip_pytorch_model.bin", tmp_path / "biomedclip.pt")
     table = medseg("convert", file, "--out", tmp_path / "out", "--verify")
     print(table)

@@ -21,6 +21,7 @@ SMALL = L3SegConfig(
 V1_WITH_BERT = {
     "vision": dataclasses.replace(SMALL.vision, version=1, window=3),
     "text": dataclasses.replace(SMALL.text, token_types=2),
+    "remat": True,
 }
 
 

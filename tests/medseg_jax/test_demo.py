@@ -3,7 +3,7 @@ import json
 import pytest
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_the_demo_learns_to_follow_its_prompts_in_either_precision(medseg, tmp_path):
     def scores(precision):
         run = tmp_path / precision

@@ -69,7 +69,7 @@ def train_clip(folder):
     return folder
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_naming_one_lesion_gives_its_mask_and_naming_the_other_gives_the_other(medseg, tmp_path):
     clip, rng, rows = train_clip(tmp_path / "clip"), np.random.default_rng(1), ["image,mask,text"]
     for index in range(256):

@@ -10,7 +10,7 @@ from tests.medseg_jax.cluster import jobs
 from tests.medseg_jax.cluster.steps import RECIPES
 from tests.support import relative_error
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("recipe", RECIPES)]
+pytestmark = [pytest.mark.lengthy, pytest.mark.parametrize("recipe", RECIPES)]
 JOBS = {
     "one": ({}, ["data"]),
     "eight": ({"devices": 8}, ["data", "full"]),

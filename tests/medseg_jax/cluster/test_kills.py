@@ -18,7 +18,7 @@ def train(arguments, cache):
     cli.run(arguments)
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_run_killed_twenty_times_ends_as_if_it_never_was(train_command, trained_run, tmp_path):
     run, cache, rng = tmp_path / "run", tmp_path / "cache", random.Random(0)
     arguments = [*train_command, "--set=checkpoint.every_steps=2", "--out", str(run)]

@@ -9,9 +9,11 @@ from jax.sharding import AbstractMesh, AxisType
 
 from benchmarks.cluster import sharded_step
 from medseg_jax import devices
+from medseg_jax.models import vilmedsam
 from medseg_jax.recipes import load_recipe
 from tests.medseg_jax.cluster import jobs
 from tests.support import pretend_gpu
+from vilmedsam_jax import SAM_VIT_H
 
 
 @pytest.mark.slow
@@ -21,7 +23,9 @@ from tests.support import pretend_gpu
 )
 def test_the_full_size_step_lowers_for_eight_accelerators(recipe, platform, sharding, backend):
     mesh = AbstractMesh((8,), (devices.AXIS,), (AxisType.Auto,))
-    step, batch = sharded_step(load_recipe(recipe, {"train.sharding": sharding}), mesh, backend)
+    step, batch = sharded_step(
+        load_recipe(recipe, {"train.sharding": sharding, "model.remat": True}), mesh, backend
+    )
     program = step.trace(batch).lower(lowering_platforms=(platform,)).as_text()
     assert "mhlo.num_partitions = 8" in program and "stablehlo.convolution" in program
     assert ("tpu_custom_call" in program) == (recipe == "vilmedsam" and platform == "tpu")
@@ -40,6 +44,12 @@ def test_the_step_lowers_with_cudnn():
     """JAX lowers that kernel only on a mesh of real devices, so here they are simulated."""
     call = "from tests.medseg_jax.cluster.test_lowering import lower_with_cudnn; lower_with_cudnn()"
     jobs.finish(jobs.start(["-c", call], devices=8))
+
+
+@pytest.mark.parametrize(("gigabytes", "remat"), [(16, True), (60, False)])
+def test_vit_h_recomputes_its_blocks_only_where_memory_is_short(gigabytes, remat, monkeypatch):
+    monkeypatch.setattr(vilmedsam, "memory_per_device", lambda: gigabytes * 10**9)
+    assert vilmedsam.fit_to_memory(load_recipe("vilmedsam"), SAM_VIT_H, jnp.dtype("bfloat16")).remat == remat
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from medseg_jax.segmenter import Segmenter
 from medseg_jax.studies.definition import built_in_studies, load_study
 from tests.support import draw_without_compiling
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.lengthy
 STEPS = ("--set=seeds=0", "--set=train.max_steps=2", "--set=train.batch_size=2")
 
 
