@@ -1,4 +1,4 @@
-"""The cost of listing and preparing N images: `python benchmarks/preparation.py N [--check]`.
+"""The cost of listing and preparing N images: `python -m benchmarks.preparation N [--check]`.
 
 The images are tiny, so the figures are the cost per file, without that of its pixels.
 """

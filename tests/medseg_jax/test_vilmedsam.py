@@ -215,9 +215,9 @@ def test_an_imported_checkpoint_gives_the_authors_logits(medseg, tmp_path):
     inputs = model.preprocessing.inputs(Image.open(golden / "image.png").convert("RGB"), None)
     batch = model.batch(stack([{**inputs, "given_map": case["attribution"][0, 0]}]), [""])
 
-    features = segmenter._encode(segmenter.variables, batch)
+    features = segmenter.encode(segmenter.variables, batch)
     assert relative_error(features, case["image_embedding"].transpose(0, 2, 3, 1)) < 2e-3
     stored = case["image_embedding"].transpose(0, 2, 3, 1).astype(np.float32)
     torch = pytest.importorskip("torch")
     expected = torch.nn.functional.interpolate(torch.tensor(case["logits"]), 1024, mode="bilinear")[:, 0]
-    assert relative_error(segmenter._decode(segmenter.variables, stored, batch), expected) < 1e-3
+    assert relative_error(segmenter.decode(segmenter.variables, stored, batch), expected) < 1e-3
