@@ -77,7 +77,7 @@ def to_yaml(recipe: Recipe) -> str:
     return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
-class StrictLoader(yaml.SafeLoader):
+class _StrictLoader(yaml.SafeLoader):
     """PyYAML lets a repeated key silently replace the first."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -87,16 +87,26 @@ class StrictLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _read(source: str, descendants: tuple[str, ...]) -> Flat:
+def read_yaml(kind: str, source: str, built_in: Mapping[str, str], descendants: Collection[str]) -> Any:
+    """A built-in recipe or study, or a file. `descendants` are those that extend it."""
     if source in descendants:
-        raise UserError(f"The recipe {source} extends itself.")
-    built_in = built_in_recipes()
+        raise UserError(f"The {kind} {source} extends itself.")
     if source not in built_in and not epath.Path(source).is_file():
-        raise UserError(f"{source} is neither a built-in recipe nor a file. {suggest(source, built_in)}")
+        raise UserError(f"{source} is neither a built-in {kind} nor a file. {suggest(source, built_in)}")
     try:
-        content = yaml.load(built_in.get(source) or epath.Path(source).read_bytes(), StrictLoader)
+        return yaml.load(built_in.get(source) or epath.Path(source).read_bytes(), _StrictLoader)
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{source} is not valid YAML: {error}") from error
+
+
+def locate(name: object, built_in: Collection[str], source: str) -> str:
+    """What the file `source` means by `name`: a built-in one, or a path relative to itself."""
+    return str(name if str(name) in built_in else absolute(epath.Path(source).parent / str(name)))
+
+
+def _read(source: str, descendants: tuple[str, ...]) -> Flat:
+    built_in = built_in_recipes()
+    content = read_yaml("recipe", source, built_in, descendants)
     if not isinstance(content, dict):
         raise UserError(f"{source} is not a recipe. It should hold keys, starting with `extends: l3seg`.")
 
@@ -104,8 +114,7 @@ def _read(source: str, descendants: tuple[str, ...]) -> Flat:
     content = {key: value for key, value in content.items() if value is not None or key == "init"}
     if (parent := content.pop("extends", None)) is None:
         return flatten(content)
-    parent = str(parent if str(parent) in built_in else absolute(epath.Path(source).parent / str(parent)))
-    return _read(parent, (*descendants, source)) | flatten(content)
+    return _read(locate(parent, built_in, source), (*descendants, source)) | flatten(content)
 
 
 def _keys(family: str) -> list[str]:

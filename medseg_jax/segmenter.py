@@ -97,10 +97,7 @@ class Segmenter:
 
     def batch_size(self, count: int) -> int:
         """For a job of `count` images: one of a few sizes, so that compiled code is reused."""
-        train, shares = self.recipe.train, self.mesh.size
-        per_device = min(
-            -(-train.batch_size // jax.device_count()), train.micro_batch_size or train.batch_size
-        )
+        per_device, shares = self.recipe.train.images_at_once(jax.device_count()), self.mesh.size
         return shares * min(per_device, -(-(1 << (count - 1).bit_length()) // shares))
 
     def stream(

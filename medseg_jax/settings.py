@@ -120,6 +120,10 @@ class TrainSettings(Section):
     weight_decay: NonNegative = 0.01
     profile_steps: PositiveInt | None = None
 
+    def images_at_once(self, device_count: int) -> int:
+        """On each device."""
+        return min(-(-self.batch_size // device_count), self.micro_batch_size or self.batch_size)
+
 
 class CheckpointSettings(Section):
     every_steps: PositiveInt = 200

@@ -271,11 +271,11 @@ def model_config(settings: ViLMedSAMSettings, sam: Any) -> ViLMedSAMConfig:
 
 def fit_to_memory(recipe: Recipe, sam: Any, dtype: np.dtype) -> ViLMedSAMConfig:
     """With `remat: auto`, blocks are recomputed only if keeping them would take a third of the memory."""
-    settings, train = cast(ViLMedSAMSettings, recipe.model), recipe.train
+    settings = cast(ViLMedSAMSettings, recipe.model)
     config = model_config(settings, sam)
     if settings.remat != "auto":
         return config
-    images = min(-(-train.batch_size // jax.device_count()), train.micro_batch_size or train.batch_size)
+    images = recipe.train.images_at_once(jax.device_count())
     kept = _KEPT_PER_CHANNEL * images * config.grid**2 * config.sam.width * config.sam.depth * dtype.itemsize
     return dataclasses.replace(config, remat=kept > memory_per_device() / 3)
 

@@ -4,13 +4,10 @@ from importlib import resources
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-import yaml
-from etils import epath
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 
 from medseg_jax.errors import UserError, suggest
-from medseg_jax.files import absolute
-from medseg_jax.recipes import StrictLoader, built_in_recipes, flatten
+from medseg_jax.recipes import built_in_recipes, flatten, locate, read_yaml
 from medseg_jax.settings import Positive, Section
 
 Percent = Annotated[float, Field(ge=0, le=100)]
@@ -108,25 +105,15 @@ def load_study(source: str, changes: dict[str, Any] | None = None) -> Study:
 
 
 def _read(source: str, descendants: tuple[str, ...]) -> dict[str, Any]:
-    if source in descendants:
-        raise UserError(f"The study {source} extends itself.")
     built_in = built_in_studies()
-    if source not in built_in and not epath.Path(source).is_file():
-        raise UserError(f"{source} is neither a built-in study nor a file. {suggest(source, built_in)}")
-    try:
-        content = yaml.load(built_in.get(source) or epath.Path(source).read_bytes(), StrictLoader)
-    except (yaml.YAMLError, ValueError) as error:
-        raise UserError(f"{source} is not valid YAML: {error}") from error
+    content = read_yaml("study", source, built_in, descendants)
     if not isinstance(content, dict):
         raise UserError(f"{source} is not a study. It should hold the keys title, recipe and rows.")
-
-    def located(name: object, names: dict[str, str]) -> str:
-        return str(name if str(name) in names else absolute(epath.Path(source).parent / str(name)))
 
     rows = content["rows"] if isinstance(content.get("rows"), list) else []
     for holder, key in [(content, "recipe"), *((row, "adapt") for row in rows)]:
         if isinstance(holder, dict) and holder.get(key):
-            holder[key] = located(holder[key], built_in_recipes())
+            holder[key] = locate(holder[key], built_in_recipes(), source)
     if (parent := content.pop("extends", None)) is None:
         return content
-    return _read(located(parent, built_in), (*descendants, source)) | content
+    return _read(locate(parent, built_in, source), (*descendants, source)) | content

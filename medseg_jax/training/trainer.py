@@ -27,7 +27,7 @@ def accumulation_steps(settings: TrainSettings, device_count: int) -> int:
         raise UserError(
             f"train.batch_size must be a multiple of the {device_count} devices, not {settings.batch_size}."
         )
-    parts, uneven = divmod(share, min(settings.micro_batch_size or share, share))
+    parts, uneven = divmod(share, settings.images_at_once(device_count))
     if uneven:
         raise UserError(
             f"train.micro_batch_size must divide the {share} images that each device gets of a batch."
