@@ -54,12 +54,13 @@ def write_json(path: epath.Path, content: Any) -> None:
 
 
 def read_versioned_json(path: epath.Path, version: int) -> dict[str, Any]:
+    """`version` is the newest that this release knows."""
     try:
         content = json.loads(path.read_bytes())
         found = content["format_version"]
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged, or was not written by medseg ({error}).") from error
-    if found != version:
+    if found not in range(1, version + 1):
         raise UserError(f"{path} has format {found}, and this release reads {version}. Upgrade medseg-jax.")
     return content
 

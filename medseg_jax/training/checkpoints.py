@@ -17,7 +17,9 @@ from orbax.checkpoint.utils import checkpoint_steps
 from medseg_jax import cluster
 from medseg_jax.console import say
 from medseg_jax.errors import UserError
+from medseg_jax.training.run import FORMAT_VERSION
 from medseg_jax.training.step import TrainState
+from medseg_jax.training.trainer import ShardedStep, Trainer
 
 
 @dataclasses.dataclass
@@ -60,7 +62,10 @@ class Checkpoints:
     def save(self, step: int, state: TrainState, stopping: EarlyStopping) -> None:
         if step == self._saved_step:
             return
-        progress = dataclasses.asdict(stopping) | {"checksum": _checksum(state)}
+        progress = dataclasses.asdict(stopping) | {
+            "checksum": _checksum(state),
+            "format_version": FORMAT_VERSION,
+        }
         with self._explained():
             # The former best goes only once the new one is whole.
             self._checkpointer.wait()
@@ -91,21 +96,16 @@ class _Best:
         return [checkpoint.step == self.step for checkpoint in checkpoints]
 
 
-def restore(folder: epath.Path, fresh: TrainState) -> tuple[TrainState, EarlyStopping]:
-    """The latest whole checkpoint, placed as `fresh` is, or `fresh` itself if there is none.
+def restore(folder: epath.Path, trainer: Trainer) -> tuple[TrainState, EarlyStopping]:
+    """The latest whole checkpoint, placed as the trainer's state is, or that state if there is none.
 
     Damaged later ones are moved aside.
     """
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), fresh)
     damaged: dict[int, str] = {}
     for step in cluster.from_leader(lambda: sorted(checkpoint_steps(folder), reverse=True)):
         problem = None
         try:
-            parts = ocp.load_checkpointables(
-                folder / str(step), {"state": shapes._asdict(), "progress": None}
-            )
-            state, checksum = TrainState(**parts["state"]), parts["progress"].pop("checksum")
-            stopping = EarlyStopping(**parts["progress"])
+            state, stopping, checksum = _load(folder / str(step), trainer.sharded_step)
         except jax.errors.JaxRuntimeError:
             raise
         except Exception as error:  # Orbax and TensorStore raise many types for damaged files.
@@ -123,7 +123,25 @@ def restore(folder: epath.Path, fresh: TrainState) -> tuple[TrainState, EarlySto
             f"No checkpoint in {folder} can be read ({damaged[max(damaged)]}). Nothing was changed. Put back "
             "a copy, or start a new run from this one's best model with --init."
         )
-    return fresh, EarlyStopping()
+    return trainer.state, EarlyStopping()
+
+
+def _load(checkpoint: epath.Path, step: ShardedStep) -> tuple[TrainState, EarlyStopping, int]:
+    def load_state(shapes: TrainState, shardings: TrainState) -> TrainState:
+        placed = jax.tree.map(lambda x, s: x.update(sharding=s), shapes, shardings)
+        return TrainState(**ocp.load_checkpointables(checkpoint, {"state": placed._asdict()})["state"])
+
+    progress = ocp.load_checkpointables(checkpoint, {"progress": None})["progress"]
+    # Each checkpoint has its own version, since a resumed run keeps earlier ones. The first was not packed.
+    if progress.pop("format_version", 1) == 1:
+        shapes = step.plain_state_shapes()
+        state = step.pack_state(
+            jax.device_get(load_state(shapes, jax.tree.map(lambda _: step.whole, shapes)))
+        )
+    else:
+        state = load_state(step.state_shapes, step.state_shardings)
+    checksum = progress.pop("checksum")
+    return state, EarlyStopping(**progress), checksum
 
 
 def _is_timeout(problem: str) -> bool:

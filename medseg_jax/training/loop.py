@@ -56,7 +56,7 @@ class Loop:
 
     def finish(self) -> None:
         """Train to the end, and leave the best and the last model in the run."""
-        self.trainer.state, self.stopping = restore(self.run.checkpoints, self.trainer.state)
+        self.trainer.state, self.stopping = restore(self.run.checkpoints, self.trainer)
         done, ending = int(self.trainer.state.step), None
         if not done:
             cluster.from_leader(lambda: self.run.allow_fresh_start(self.recipe))
@@ -73,8 +73,7 @@ class Loop:
         """The segmenter that validated, already compiled, now with the best model's weights."""
         variables = flatten_dict(self.trainer.variables())
         best = flatten_dict(read_saved_model(self.run.best_model).variables)
-        state = self.trainer.state
-        for path in flatten_dict({"params": state.params, "batch_stats": state.batch_stats}):
+        for path in flatten_dict(self.trainer.trained()):
             variables[path] = jax.device_put(best[path], variables[path].sharding)
         self.segmenter.variables = unflatten_dict(variables)
         return self.segmenter

@@ -1,10 +1,9 @@
 """AdamW and its schedules."""
 
-import jax
 import optax
 
 from medseg_jax.settings import TrainSettings
-from medseg_nn.masks import Tree, trainable_mask
+from medseg_jax.training.packing import optimizer_groups
 
 
 def make_schedule(settings: TrainSettings, peak: float, steps: int, epoch_steps: int) -> optax.Schedule:
@@ -25,10 +24,7 @@ def make_optimizer(settings: TrainSettings, steps: int, epoch_steps: int) -> opt
             make_schedule(settings, peak, steps, epoch_steps), weight_decay=settings.weight_decay
         )
 
-    def labels(params: Tree) -> Tree:
-        return jax.tree.map(lambda is_adapter: "adapters" if is_adapter else "rest", trainable_mask(params))
-
     if settings.adapter_learning_rate is None:
         return adamw(settings.learning_rate)
     groups = {"adapters": adamw(settings.adapter_learning_rate), "rest": adamw(settings.learning_rate)}
-    return optax.partition(groups, labels)
+    return optax.partition(groups, optimizer_groups)

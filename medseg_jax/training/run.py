@@ -22,7 +22,7 @@ from medseg_jax.recipes import flatten, to_yaml
 from medseg_jax.settings import FIT_TO_MACHINE, Recipe
 from medseg_jax.training.history import read_lines
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # The demo draws its data into its run, before the run begins.
 PHANTOMS = "phantoms"
 _OWNER = ".owner"

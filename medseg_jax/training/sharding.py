@@ -13,8 +13,14 @@ from medseg_jax.settings import Sharding
 
 T = TypeVar("T")
 # An optimiser moment's path ends in its parameter's, so the two are split alike.
-SPLIT_PATHS: dict[Sharding, tuple[str, ...]] = {"data": (), "full": ("*/kernel", "*/positions")}
+_SPLIT_PATHS = ("*/kernel", "*/positions")
 _FEWEST_VALUES_TO_SPLIT = 4096
+
+
+def may_split(path: str, shape: tuple[int, ...]) -> bool:
+    """Whether `full` sharding splits this array on some mesh. The checkpoints' packing depends on it."""
+    matches = any(fnmatch.fnmatchcase(path, pattern) for pattern in _SPLIT_PATHS)
+    return matches and math.prod(shape) >= _FEWEST_VALUES_TO_SPLIT
 
 
 def shardings_for(tree: Any, mesh: Mesh | AbstractMesh, sharding: Sharding) -> Any:
@@ -22,9 +28,8 @@ def shardings_for(tree: Any, mesh: Mesh | AbstractMesh, sharding: Sharding) -> A
 
     def choose(path: jax.tree_util.KeyPath, leaf: Any) -> NamedSharding:
         name = jax.tree_util.keystr(path, simple=True, separator="/")
-        matches = any(fnmatch.fnmatchcase(name, pattern) for pattern in SPLIT_PATHS[sharding])
         axes = [axis for axis, length in enumerate(leaf.shape) if length % mesh.size == 0]
-        if not matches or not axes or math.prod(leaf.shape) < _FEWEST_VALUES_TO_SPLIT:
+        if sharding == "data" or not axes or not may_split(name, leaf.shape):
             return NamedSharding(mesh, PartitionSpec())
         return NamedSharding(mesh, PartitionSpec(*[None] * max(axes, key=leaf.shape.__getitem__), AXIS))
 

@@ -15,6 +15,7 @@ from medseg_jax.errors import UserError
 from medseg_jax.models.precision import compact
 from medseg_jax.models.protocol import Batch, Model
 from medseg_jax.settings import Sharding, TrainSettings
+from medseg_jax.training.packing import Packing
 from medseg_jax.training.sharding import on_own_devices, place, shardings_for
 from medseg_jax.training.step import TrainState, train_step
 from medseg_nn.masks import Tree, merge, partition
@@ -39,7 +40,10 @@ def accumulation_steps(settings: TrainSettings, device_count: int) -> int:
 
 
 class ShardedStep:
-    """A model's jitted step with its arguments' shardings. Its weights and mesh may be abstract."""
+    """A model's jitted step with its arguments' shardings. Its weights and mesh may be abstract.
+
+    The state's parameters, moments and batch statistics are packed.
+    """
 
     def __init__(
         self,
@@ -49,9 +53,10 @@ class ShardedStep:
         accumulation: int = 1,
         sharding: Sharding = "data",
     ) -> None:
-        def loss_function(variables: Tree, batch: Batch, _: jax.Array) -> tuple[jax.Array, Tree]:
+        def loss_function(packed: Tree, batch: Batch, _: jax.Array) -> tuple[jax.Array, Tree]:
+            variables = self.unpack(packed)
             logits, batch_stats = model.decode(variables, model.encode(variables, batch), batch, train=True)
-            return model.loss(logits, batch), batch_stats
+            return model.loss(logits, batch), self._statistics.pack(batch_stats)
 
         def step(
             state: TrainState, frozen: Tree, batch: Batch, seed: jax.Array, finite: jax.Array
@@ -68,7 +73,9 @@ class ShardedStep:
 
         create = functools.partial(TrainState.create, optimizer=optimizer)
         *trained, self.frozen_shapes = jax.eval_shape(lambda v: split_variables(v, model), model.variables)
-        self.state_shapes = jax.eval_shape(create, *trained)
+        self._parameters, self._statistics = map(Packing, trained)
+        self.plain_state_shapes = functools.partial(jax.eval_shape, create, *trained)
+        self.state_shapes = jax.eval_shape(create, *jax.eval_shape(self.pack, *trained))
         self.state_shardings = shardings_for(self.state_shapes, mesh, sharding)
         self.frozen_shardings = shardings_for(self.frozen_shapes, mesh, sharding)
         self.whole, rows = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec(AXIS))
@@ -76,6 +83,29 @@ class ShardedStep:
         outputs = (self.state_shardings, self.whole, self.whole)
         self.create = jax.jit(create, out_shardings=self.state_shardings)
         self.jitted = devices.jit_on(mesh, step, donate_argnums=0, out_shardings=outputs)
+
+    def pack(self, params: Tree, batch_stats: Tree) -> tuple[Tree, Tree]:
+        return self._parameters.pack(params), self._statistics.pack(batch_stats)
+
+    def unpack(self, variables: Tree) -> Tree:
+        """Packed `params` and `batch_stats`, as the model takes them."""
+        return {
+            "params": self._parameters.unpack(variables["params"]),
+            "batch_stats": self._statistics.unpack(variables["batch_stats"]),
+        }
+
+    def pack_state(self, plain: TrainState) -> TrainState:
+        """A state of plain trees on the host, packed and on its devices."""
+
+        def names(path: jax.tree_util.KeyPath) -> tuple[str, ...]:
+            return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+        def assemble(path: tuple[str, ...]) -> np.ndarray:
+            return (self._statistics if path[0] == "batch_stats" else self._parameters).assemble(path, leaves)
+
+        leaves = {names(path): leaf for path, leaf in jax.tree.leaves_with_path(plain)}
+        packed = jax.tree.map_with_path(lambda path, _: assemble(names(path)), self.state_shapes)
+        return place(packed, self.state_shardings)
 
     def trace(self, batch: Batch) -> jax.stages.Traced:
         """The step for batches of this shape, ready to be lowered for any platform."""
@@ -106,15 +136,16 @@ class Trainer:
         accumulation: int = 1,
         sharding: Sharding = "data",
     ) -> None:
-        self.mesh, self._step = mesh, ShardedStep(model, optimizer, mesh, accumulation, sharding)
-        trainable, batch_stats, frozen = split_variables(model.variables, model)
-        state, whole = self._step.state_shardings, self._step.whole
-        self.state: TrainState = self._step.create(
-            place(trainable, state.params), place(batch_stats, state.batch_stats)
+        self.mesh, self.sharded_step = mesh, ShardedStep(model, optimizer, mesh, accumulation, sharding)
+        *trained, frozen = split_variables(model.variables, model)
+        state, whole = self.sharded_step.state_shardings, self.sharded_step.whole
+        self.state: TrainState = self.sharded_step.create(
+            *place(self.sharded_step.pack(*jax.device_get(trained)), (state.params, state.batch_stats))
         )
-        self.frozen = place(frozen, self._step.frozen_shardings)
+        self.frozen = place(frozen, self.sharded_step.frozen_shardings)
         self._seed, self._finite = place((np.array(seed, np.int32), np.array(True)), (whole, whole))
         self.compiled: jax.stages.Compiled | None = None
+        self._unpack = jax.jit(self.sharded_step.unpack)
 
     def step(self, batch: Batch) -> dict[str, jax.Array]:
         """Start a step on this process's rows of a batch, and return its metrics without waiting for them.
@@ -123,7 +154,7 @@ class Trainer:
         """
         batch = devices.split_batch(batch, self.mesh)
         if self.compiled is None:
-            self.compiled = self._step.compile(batch)
+            self.compiled = self.sharded_step.compile(batch)
             allocator.expect_temporaries(getattr(self.compiled.memory_analysis(), "temp_size_in_bytes", 0))
             cluster.gather(None)  # A collective gives up on a process that is still compiling.
         if jax.default_backend() == "cpu":
@@ -137,7 +168,7 @@ class Trainer:
     def trained(self) -> Tree:
         """Whole, on this process's devices, until the next step. All processes must ask."""
         trained = {"params": self.state.params, "batch_stats": self.state.batch_stats}
-        return on_own_devices(trained, self.mesh, devices.local_mesh())
+        return self._unpack(on_own_devices(trained, self.mesh, devices.local_mesh()))
 
     def variables(self) -> Tree:
         """As `trained`, with the frozen parameters."""

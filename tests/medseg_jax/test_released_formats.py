@@ -1,19 +1,32 @@
-"""Models as each release stored them must go on giving the same logits.
+"""Models as each release stored them must go on giving the same logits, and runs must resume.
 
 A file in `released/` has a model's `model.json`, its tensors' shapes, and the logits that it gave, with
 weights that are drawn here from their names. Never edit one: add another for a new format.
 """
 
 import json
+import shutil
 import zlib
 from pathlib import Path
 
+import jax
 import numpy as np
+import optax
 import pytest
 import safetensors.numpy
+from etils import epath
+from orbax.checkpoint import v1 as ocp
 
 import medseg_jax
+from medseg_jax import devices
 from medseg_jax.array_cache import fingerprint
+from medseg_jax.models.registry import build_model
+from medseg_jax.recipes import load_recipe
+from medseg_jax.training.checkpoints import EarlyStopping, restore
+from medseg_jax.training.optimizer import make_optimizer
+from medseg_jax.training.packing import Packing
+from medseg_jax.training.trainer import Trainer
+from tests.medseg_jax.runs import assert_same_run
 from tests.support import relative_error
 
 RELEASED = sorted((Path(__file__).parent / "released").glob("*.json"))
@@ -47,3 +60,77 @@ def test_the_hashes_that_runs_record_do_not_drift():
         fingerprint(b"scan", [("a", None)], np.arange(3, dtype=np.uint8))
         == "0b7ad18c9ee20368f01e3292a726f109"
     )
+
+
+def trainer_of(recipe):
+    return Trainer(build_model(recipe), make_optimizer(recipe.train, 24, 8), 0, devices.data_mesh())
+
+
+def write_first_format(checkpoint, plain, stopping):
+    """A checkpoint of version 1: a state of plain trees, and no version of its own."""
+    words = sum(int(np.ravel(x).view(np.uint32).sum(dtype=np.uint64)) for x in jax.tree.leaves(plain))
+    parts = {"state": jax.device_put(plain)._asdict(), "progress": vars(stopping) | {"checksum": words}}
+    ocp.save_checkpointables(checkpoint, parts)
+
+
+@pytest.mark.parametrize(
+    ("name", "adapter_rate"),
+    [
+        ("vilmedsam-tiny", 1e-3),
+        pytest.param("vilmedsam-tiny", None, marks=pytest.mark.slow),
+        pytest.param("l3seg-tiny", 1e-3, marks=pytest.mark.slow),
+    ],
+)
+def test_every_value_of_a_first_format_checkpoint_finds_its_place(name, adapter_rate, tmp_path):
+    trainer = trainer_of(load_recipe(name, {"train.adapter_learning_rate": adapter_rate}))
+    step, rng, stopping = trainer.sharded_step, np.random.default_rng(0), EarlyStopping(0.5, 1, 8)
+    plain = jax.tree.map(lambda x: np.array(rng.uniform(1, 99, x.shape), x.dtype), step.plain_state_shapes())
+    write_first_format(tmp_path / "9", plain, stopping)
+    state, restored = restore(epath.Path(tmp_path), trainer)
+
+    def by_role(state):
+        """The parameters and each moment, without the gaps that the optimiser's groups leave."""
+        moments = [optax.tree.get_all_with_path(state.optimizer, moment) for moment in ("mu", "nu")]
+        trees = [[tree for _, tree in groups] for groups in moments]
+        first = jax.tree.map(
+            lambda *leaves: next(x for x in leaves if not isinstance(x, optax.MaskedNode)),
+            *zip(*trees, strict=True),
+            is_leaf=lambda x: isinstance(x, optax.MaskedNode),
+        )
+        return [{"params": tree, "batch_stats": state.batch_stats} for tree in (state.params, *first)]
+
+    assert restored == stopping and state.step == plain.step
+    unpacked = [step.unpack(each) for each in by_role(jax.device_get(state))]
+    jax.tree.map(np.testing.assert_array_equal, unpacked, by_role(plain))
+
+
+def test_a_first_format_run_resumes_half_way(medseg, train_command, trained_run, tmp_path):
+    run = shutil.copytree(trained_run, tmp_path / "run")
+    record = json.loads((run / "run.json").read_text())
+    (run / "run.json").write_text(json.dumps(record | {"format_version": 1}))
+    shutil.rmtree(run / "checkpoints/24")
+    trainer = trainer_of(load_recipe("l3seg-tiny"))
+    state, stopping = jax.device_get(restore(epath.Path(run / "checkpoints"), trainer))
+
+    def unpack(tree):
+        return trainer.sharded_step.unpack({"params": tree, "batch_stats": state.batch_stats})
+
+    adam, *others = state.optimizer
+    adam = adam._replace(mu=unpack(adam.mu)["params"], nu=unpack(adam.nu)["params"])
+    plain = state._replace(**unpack(state.params), optimizer=(adam, *others))
+    shutil.rmtree(run / "checkpoints")
+    write_first_format(run / f"checkpoints/{state.step}", plain, stopping)
+    medseg(*train_command, "--out", run)
+    assert_same_run(run, trained_run)
+    assert json.loads((run / "run.json").read_text())["format_version"] == 2
+
+
+def test_the_packed_layout_does_not_drift():
+    tree = {
+        "z": {"kernel": np.zeros((64, 64)), "bias": np.array([1, 2])},
+        "b": {"lora": {"b": np.array([[3], [4]]), "a": np.array([5])}, "kernel": np.array([[6, 7], [8, 9]])},
+    }
+    packed = Packing(tree).pack(tree)
+    assert packed.keys() == {"packed", "z"} and packed["z"].keys() == {"kernel"}
+    vectors = {group: vector.tolist() for group, vector in packed["packed"].items()}
+    assert vectors == {"adapters": [5, 3, 4], "rest": [6, 7, 8, 9, 1, 2]}

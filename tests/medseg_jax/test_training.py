@@ -11,6 +11,7 @@ import safetensors.numpy
 from flax.traverse_util import flatten_dict
 
 from medseg_jax import cli, devices
+from medseg_jax.models.cost import count_parameters
 from medseg_jax.models.registry import build_model
 from medseg_jax.recipes import load_recipe
 from medseg_jax.saved_model import read_saved_model
@@ -38,7 +39,7 @@ def test_frozen_weights_stay_bit_identical_and_have_no_optimiser_state(trained_r
 
     state = Trainer(model, optax.adamw(1e-3), 0, devices.data_mesh()).state
     for moment in ("mu", "nu"):
-        assert flatten_dict(optax.tree.get(state.optimizer, moment)).keys() == flatten_dict(trainable).keys()
+        assert count_parameters(optax.tree.get(state.optimizer, moment)) == count_parameters(trainable)
 
 
 def test_an_interrupted_run_resumes_to_the_same_bits(
