@@ -1,5 +1,6 @@
 """The whole of L³Seg."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from l3seg_jax.config import L3SegConfig
 from l3seg_jax.decoder import Decoder
 from l3seg_jax.swin import Swin
 from medseg_nn import Bert, resize_bilinear, trainable_mask
+from medseg_nn.kernels import Backends, backend_for
 from medseg_nn.masks import Tree
 
 
@@ -22,16 +24,21 @@ class L3Seg(nn.Module):
 
     Parameters sit under `vision`, `text` and `decoder`. The text encoder is frozen, so `encode_text` can
     run once per prompt and `segment` once per step; that in turn is `encode_image` and `decode`.
-    With `train`, make `batch_stats` mutable.
+    With `train`, make `batch_stats` mutable. `backend` names the kernels for `l3` and `window_attention`.
     """
 
     config: L3SegConfig
     dtype: DTypeLike = jnp.float32
+    backend: Backends = "portable"
 
     def setup(self) -> None:
-        self.vision = Swin(self.config.vision, self.config.adapter, self.dtype, self.config.remat)
-        self.text = Bert(self.config.text, self.dtype)
-        self.decoder = Decoder(self.config.adapter, self.dtype)
+        config, windows = self.config, backend_for("window_attention", self.backend)
+        adapter = config.adapter and dataclasses.replace(
+            config.adapter, backend=backend_for("l3", self.backend)
+        )
+        self.vision = Swin(config.vision, adapter, self.dtype, config.remat, windows)
+        self.text = Bert(config.text, self.dtype)
+        self.decoder = Decoder(adapter, self.dtype)
 
     def __call__(
         self,

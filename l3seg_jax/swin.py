@@ -11,6 +11,7 @@ from l3seg_jax.config import SwinConfig
 from l3seg_jax.window_attention import WindowAttention
 from medseg_nn.conv import PatchEmbedding
 from medseg_nn.dense import AdaptedDense, Adapter
+from medseg_nn.kernels import Backend
 from medseg_nn.mlp import Mlp
 from medseg_nn.norms import LayerNorm
 from medseg_nn.remat import call_rematerialised
@@ -29,11 +30,14 @@ class SwinBlock(nn.Module):
     shifted: bool
     adapter: Adapter | None
     dtype: DTypeLike
+    backend: Backend = "portable"
 
     @nn.compact
     def __call__(self, x: Float[Array, "b h w c"]) -> Float[Array, "b h w c"]:
         config = self.config
-        attend = WindowAttention(config, self.stage, self.shifted, self.adapter, self.dtype, name="attention")
+        attend = WindowAttention(
+            config, self.stage, self.shifted, self.adapter, self.dtype, self.backend, name="attention"
+        )
         mlp = Mlp(int(config.mlp_ratio * x.shape[-1]), self.adapter, self.dtype, name="mlp")
         for branch, name in ((attend, "attention_norm"), (mlp, "mlp_norm")):
             norm = LayerNorm(config.epsilon, name=name)
@@ -60,12 +64,13 @@ class PatchMerging(nn.Module):
 
 
 class Swin(nn.Module):
-    """Normalised RGB images of any size to feature maps."""
+    """Normalised RGB images of any size to feature maps. `backend` is that of the window attention."""
 
     config: SwinConfig
     adapter: Adapter | None = None
     dtype: DTypeLike = jnp.float32
     remat: bool = False
+    backend: Backend = "portable"
 
     @nn.compact
     def __call__(self, images: Float[Array, "b h w 3"]) -> SwinFeatures:
@@ -78,7 +83,9 @@ class Swin(nn.Module):
                 x = PatchMerging(config.version, self.adapter, self.dtype, name=f"merge_{stage - 1}")(x)
             for index in range(depth):
                 name = f"stage_{stage}_block_{index}"
-                block = SwinBlock(config, stage, index % 2 == 1, self.adapter, self.dtype, name=name)
+                block = SwinBlock(
+                    config, stage, index % 2 == 1, self.adapter, self.dtype, self.backend, name=name
+                )
                 x = call_rematerialised(block, x) if self.remat else block(x)
             stages.append(x)
         return SwinFeatures(tuple(stages), LayerNorm(config.epsilon, name="final_norm")(x))

@@ -124,6 +124,18 @@ def from_leader(work: Callable[[], Any]) -> Any:
     return gather(work() if is_leader() else None)[0]
 
 
+def first_answer(question: str, work: Callable[[], T]) -> T:
+    """The result of whichever process finishes its `work` first, as JSON. None waits for another."""
+    if not is_shared():
+        return work()
+    key = f"medseg/answers/{question}"
+    if not _store().key_value_dir_get(key):
+        answer = json.dumps(work())
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # The store never overwrites.
+            _store().key_value_set(f"{key}/value", answer)
+    return json.loads(_wait_for(f"{key}/value"))
+
+
 def leave(status: int) -> None:
     """End a process that failed, without the orderly shutdown in which it would wait for all the others."""
     if not is_shared():

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from medseg_jax.errors import UserError
-from medseg_nn.attention_kernels import Backend
 
 T = TypeVar("T")
 AXIS = "data"
@@ -24,17 +24,17 @@ def describe_devices() -> str:
 
 def data_mesh() -> Mesh:
     """All the job's devices, along one axis over which batches are split."""
-    return _mesh_of(sorted(jax.devices(), key=lambda device: device.process_index))
+    return mesh_of(sorted(jax.devices(), key=lambda device: device.process_index))
 
 
 def local_mesh() -> Mesh:
     """This process's devices."""
-    return _mesh_of(jax.local_devices())
+    return mesh_of(jax.local_devices())
 
 
-def _mesh_of(devices: Sequence[jax.Device]) -> Mesh:
+def mesh_of(devices: Sequence[jax.Device]) -> Mesh:
     cpu_by_choice = jax.config.values["jax_platforms"] or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if jax.default_backend() == "cpu" and os.path.exists(_NVIDIA_DRIVER) and not cpu_by_choice:
+    if devices[0].platform == "cpu" and os.path.exists(_NVIDIA_DRIVER) and not cpu_by_choice:
         raise UserError(
             "This machine has an NVIDIA GPU that JAX cannot use. Run `pip install '.[cuda]'` in the "
             "medseg-jax checkout, or set JAX_PLATFORMS=cpu to run on the CPU."
@@ -42,15 +42,29 @@ def _mesh_of(devices: Sequence[jax.Device]) -> Mesh:
     return Mesh(np.array(devices), (AXIS,), axis_types=(AxisType.Auto,))
 
 
-def jit_on(mesh: Mesh | AbstractMesh, function: Callable[..., Any], **options: Any) -> jax.stages.Wrapped:
-    """`jax.jit`, with the mesh made known to layers that must run on each device's share by itself."""
+def in_precision(dtype: DTypeLike, function: Callable[..., T]) -> Callable[..., T]:
+    """For a float32 model, `function` with float32 products. By default a GPU rounds their operands to TF32,
+    and a TPU to bfloat16."""
+
+    @functools.wraps(function)
+    def exact(*arguments: Any, **options: Any) -> T:
+        with jax.default_matmul_precision("highest"):
+            return function(*arguments, **options)
+
+    return exact if jnp.dtype(dtype) == jnp.float32 else function
+
+
+def jit_on(
+    mesh: Mesh | AbstractMesh, dtype: DTypeLike, function: Callable[..., Any], **options: Any
+) -> jax.stages.Wrapped:
+    """`jax.jit` for a model of that type, with the mesh made known to layers that run device by device."""
 
     @functools.wraps(function)
     def on_mesh(*arguments: Any) -> Any:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             return function(*arguments)
 
-    return jax.jit(on_mesh, **options)
+    return jax.jit(in_precision(dtype, on_mesh), **options)
 
 
 def replicate(tree: T, mesh: Mesh) -> T:
@@ -75,14 +89,3 @@ def compute_dtype(precision: str) -> jnp.dtype:
     if precision == "auto":
         precision = "float32" if jax.default_backend() == "cpu" else "bfloat16"
     return jnp.dtype(precision)
-
-
-def attention_backend(dtype: jnp.dtype) -> Backend:
-    device = jax.local_devices()[0]
-    if device.platform == "tpu":
-        return "splash"
-    # cuDNN's kernel needs an A100 or later. AMD's cards are GPUs too, with capabilities such as "gfx90a".
-    generation = device.compute_capability.partition(".")[0] if device.platform == "gpu" else ""
-    return (
-        "cudnn" if generation.isdecimal() and int(generation) >= 8 and dtype == jnp.bfloat16 else "portable"
-    )

@@ -50,8 +50,8 @@ class Segmenter:
         if variables is None:
             variables = devices.replicate(compact(model.variables, model), self.mesh)
         self.variables = variables
-        self.encode = devices.jit_on(self.mesh, model.encode)
-        self.decode = devices.jit_on(self.mesh, self._logits_of)
+        self.encode = devices.jit_on(self.mesh, model.dtype, model.encode)
+        self.decode = devices.jit_on(self.mesh, model.dtype, self._logits_of)
 
     @property
     def window(self) -> Window | None:

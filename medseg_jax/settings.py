@@ -20,7 +20,7 @@ class Section(BaseModel):
 class L3SegSettings(Section):
     # The keys that name pretrained models, and those that may change without changing trained weights.
     BASES: ClassVar[tuple[str, ...]] = ("vision", "text")
-    ADJUSTABLE: ClassVar[tuple[str, ...]] = ("precision", "zoom_probability", "remat")
+    ADJUSTABLE: ClassVar[tuple[str, ...]] = ("precision", "zoom_probability", "remat", "kernels")
 
     family: Literal["l3seg"]
     vision: str
@@ -31,6 +31,7 @@ class L3SegSettings(Section):
     image_size: Annotated[int, Field(ge=32, le=2048)] = 224
     zoom_probability: Annotated[float, Field(ge=0, le=1)] = 0.1
     remat: bool = False
+    kernels: bool = True
     precision: Precision = "auto"
 
 
@@ -142,6 +143,7 @@ class Recipe(Section):
 FIT_TO_MACHINE = (
     "checkpoint.every_steps",
     "model.fused_attention",
+    "model.kernels",
     "model.remat",
     "train.profile_steps",
     "train.sharding",

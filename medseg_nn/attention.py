@@ -1,17 +1,19 @@
 """Scaled dot-product attention, with its softmax in float32."""
 
 import functools
-import logging
 from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from medseg_nn.attention_kernels import FEWEST_KEYS, KERNELS, Backend
+from medseg_nn.kernels import Backend, library_attention, unless_refused
 from medseg_nn.per_device import per_device
 from medseg_nn.products import small_left_product
 from medseg_nn.query_blocks import QUERY_BLOCK, map_query_blocks
+
+# Shorter sequences, such as SAM's windows of 196 on a TPU, are left to XLA.
+FEWEST_KEYS: dict[Backend, int] = {"triton": 128, "cudnn": 128, "splash": 1024}
 
 
 class GridBias(NamedTuple):
@@ -63,10 +65,8 @@ def attention(
     if key_mask is not None:
         raise ValueError("A GridBias cannot be combined with a key_mask.")
     if backend != "portable" and query.ndim > 2 and key.shape[-2] >= FEWEST_KEYS[backend]:
-        try:
-            return per_device(KERNELS[backend], (*_fold(query * scale, key, bias), value))
-        except NotImplementedError as refusal:
-            _report_refusal(backend, str(refusal))
+        with unless_refused("attention", backend):
+            return per_device(functools.partial(_fused, backend), (query * scale, key, value, bias))
     attend = _attend_to_block if key.shape[-2] > QUERY_BLOCK else _attend
     return map_query_blocks(attend, (query * scale, bias), (key, value))
 
@@ -106,6 +106,15 @@ _attend_to_block.defjvp(
 )
 
 
+def _fused(backend: Backend, query: Array, key: Array, value: Array, bias: GridBias | None) -> Array:
+    if backend == "triton":
+        from medseg_nn.kernels.flash_attention import flash_attention
+
+        return flash_attention(query, key, value, bias)
+    kernel = library_attention.cudnn if backend == "cudnn" else library_attention.splash
+    return kernel(*_fold(query, key, bias), value)
+
+
 def _fold(
     query: Float[Array, "*batch q d"], key: Float[Array, "*batch k d"], bias: GridBias | None
 ) -> tuple[Float[Array, "*batch q wider"], Float[Array, "*batch k wider"]]:
@@ -117,13 +126,6 @@ def _fold(
     codes = jnp.concatenate([jax.nn.one_hot(row, height), jax.nn.one_hot(column, width)], -1)
     codes = jnp.broadcast_to(codes, (*key.shape[:-1], height + width))
     return jnp.concatenate([query, *bias], -1, query.dtype), jnp.concatenate([key, codes], -1, key.dtype)
-
-
-@functools.cache
-def _report_refusal(backend: Backend, reason: str) -> None:
-    logging.getLogger(__name__).warning(
-        "Some attention runs without %s, and so more slowly. %s", backend, reason
-    )
 
 
 def split_heads(x: Float[Array, "*batch n c"], heads: int) -> Float[Array, "*batch heads n d"]:

@@ -5,7 +5,7 @@ leaves the paths of pretrained weights as they were.
 """
 
 import dataclasses
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -13,7 +13,9 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from medseg_nn.kernels import Backend, unless_refused
 from medseg_nn.parameters import parameter
+from medseg_nn.per_device import per_device
 from medseg_nn.products import thin_product
 
 ADAPTER_NAMES = ("l3", "lora")
@@ -21,26 +23,50 @@ ADAPTER_NAMES = ("l3", "lora")
 
 @dataclasses.dataclass(frozen=True)
 class Adapter:
-    """Which low-rank adapter a projection carries."""
+    """Which low-rank adapter a projection carries. L³ has a kernel on the `triton` back end."""
 
     kind: Literal["l3", "lora"] = "l3"
     rank: int = 8
+    backend: Backend = "portable"
+
+
+class Base(NamedTuple):
+    """`x W0 + b0`. Without a kernel it is the first `features` channels of `x`, filled up with zeros."""
+
+    features: int
+    kernel: Float[Array, "i o"] | None = None
+    bias: Float[Array, "o"] | None = None
+
+    def __call__(self, x: Float[Array, "n i"]) -> Float[Array, "n o"]:
+        if self.kernel is None:
+            return jnp.pad(x[:, : self.features], ((0, 0), (0, max(self.features - x.shape[1], 0))))
+        y = x @ self.kernel.astype(x.dtype)
+        return y if self.bias is None else y + self.bias.astype(x.dtype)
 
 
 class L3Factors(nn.Module):
     """The Lean Linear Layer's modulation (equations 3 to 5): `(1 + γ(x)) ⊙ base + β(x)`."""
 
-    rank: int
+    adapter: Adapter
 
     @nn.compact
-    def __call__(self, x: Float[Array, "n i"], base: Float[Array, "n o"]) -> Float[Array, "n o"]:
-        down, up = (x.shape[-1], self.rank), (self.rank, base.shape[-1])
+    def __call__(self, x: Float[Array, "n i"], base: Base) -> Float[Array, "n o"]:
+        down, up = (x.shape[-1], self.adapter.rank), (self.adapter.rank, base.features)
         a_gamma = parameter(self, "a_gamma", nn.initializers.normal(1e-3), down)
         b_gamma = parameter(self, "b_gamma", nn.initializers.zeros, up)
         a_beta = parameter(self, "a_beta", nn.initializers.normal(1e-3), down)
         b_beta = parameter(self, "b_beta", nn.initializers.zeros, up)
 
-        return _modulate(x, base, a_gamma, b_gamma, a_beta, b_beta)
+        if self.adapter.backend == "triton":
+            with unless_refused("L³ layer", self.adapter.backend):
+                from medseg_nn.kernels.l3 import l3
+
+                kernel = (
+                    jnp.eye(down[0], base.features, dtype=x.dtype) if base.kernel is None else base.kernel
+                )
+                bias = jnp.zeros(base.features) if base.bias is None else base.bias
+                return per_device(l3, (x,), kernel, bias, a_gamma, b_gamma, a_beta, b_beta)
+        return _modulate(x, base(x), a_gamma, b_gamma, a_beta, b_beta)
 
 
 @jax.jit
@@ -56,14 +82,14 @@ def _modulate(x: Array, base: Array, a_gamma: Array, b_gamma: Array, a_beta: Arr
 class LoRAFactors(nn.Module):
     """Unscaled LoRA: `base + x A B`, with A drawn as in a PyTorch linear layer and B zero."""
 
-    rank: int
+    adapter: Adapter
 
     @nn.compact
-    def __call__(self, x: Float[Array, "n i"], base: Float[Array, "n o"]) -> Float[Array, "n o"]:
+    def __call__(self, x: Float[Array, "n i"], base: Base) -> Float[Array, "n o"]:
         kaiming = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
-        a = parameter(self, "a", kaiming, (x.shape[-1], self.rank))
-        b = parameter(self, "b", nn.initializers.zeros, (self.rank, base.shape[-1]))
-        return base + thin_product(thin_product(x, a.astype(x.dtype)), b.astype(x.dtype))
+        a = parameter(self, "a", kaiming, (x.shape[-1], self.adapter.rank))
+        b = parameter(self, "b", nn.initializers.zeros, (self.adapter.rank, base.features))
+        return base(x) + thin_product(thin_product(x, a.astype(x.dtype)), b.astype(x.dtype))
 
 
 class AdaptedDense(nn.Module):
@@ -84,16 +110,16 @@ class AdaptedDense(nn.Module):
         width = x.shape[-1]
         # XLA's CPU products and their gradients are far faster on two-dimensional operands.
         tokens = x.reshape(-1, width).astype(self.dtype)
-        if self.identity:
-            y = jnp.pad(tokens[:, : self.features], ((0, 0), (0, max(self.features - width, 0))))
-        else:
+        kernel = bias = None
+        if not self.identity:
             kernel = parameter(self, "kernel", nn.initializers.lecun_normal(), (width, self.features))
-            y = tokens @ kernel.astype(self.dtype)
-            if self.use_bias:
-                y += parameter(self, "bias", nn.initializers.zeros, (self.features,)).astype(self.dtype)
-        if self.adapter is not None:
+            bias = parameter(self, "bias", nn.initializers.zeros, (self.features,)) if self.use_bias else None
+        base = Base(self.features, kernel, bias)
+        if self.adapter is None:
+            y = base(tokens)
+        else:
             factors = {"l3": L3Factors, "lora": LoRAFactors}[self.adapter.kind]
-            y = factors(self.adapter.rank, name=self.adapter.kind)(tokens, y)
+            y = factors(self.adapter, name=self.adapter.kind)(tokens, base)
         return y.reshape(*x.shape[:-1], self.features)
 
     def at_zero(self) -> Float[Array, "o"]:
@@ -114,11 +140,12 @@ class L3Dense(nn.Module):
     use_bias: bool = True
     identity: bool = False
     dtype: DTypeLike = jnp.float32
+    backend: Backend = "portable"
 
     @nn.compact
     def __call__(self, x: Float[Array, "*batch i"]) -> Float[Array, "*batch o"]:
         dense = AdaptedDense(
-            self.features, Adapter("l3", self.rank), self.use_bias, self.identity, self.dtype
+            self.features, Adapter("l3", self.rank, self.backend), self.use_bias, self.identity, self.dtype
         )
         nn.share_scope(self, dense)
         return dense(x)

@@ -59,3 +59,16 @@ def draw_without_compiling(monkeypatch):
         return flatten_dict(randomised(shapes, seed))
 
     monkeypatch.setattr("medseg_jax.models.initial.draw", draw)
+
+
+def value_and_gradients(function, inputs):
+    """The result, and the gradient of every input for a cotangent that varies, as a flat list."""
+
+    @jax.jit
+    def both(*inputs):
+        value, pull_back = jax.vjp(function, *inputs)
+        return value, pull_back(
+            jax.numpy.cos(jax.numpy.arange(value.size)).reshape(value.shape).astype(value.dtype)
+        )
+
+    return jax.tree.leaves(both(*inputs))

@@ -9,9 +9,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from medseg_nn.attention import attention
-from medseg_nn.attention_kernels import Backend
 from medseg_nn.conv import Conv1x1, Conv3x3
 from medseg_nn.doubled_conv import DoubledConv3x3
+from medseg_nn.kernels import Backend
 from medseg_nn.mlp import Mlp
 from medseg_nn.multi_head import MultiHeadAttention
 from medseg_nn.norms import BatchNorm, LayerNorm

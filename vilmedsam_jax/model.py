@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from medseg_nn import resize_bilinear, trainable_mask
-from medseg_nn.attention_kernels import Backend
+from medseg_nn.kernels import Backends, backend_for
 from medseg_nn.masks import Tree
 from vilmedsam_jax.config import ViLMedSAMConfig
 from vilmedsam_jax.decoder import Decoder
@@ -22,17 +22,19 @@ class ViLMedSAM(nn.Module):
 
     Parameters sit under `sam` and `decoder`. CLIP is frozen and apart: see `m2ib`. `encode_image` can run
     once for an image and `decode` once for each word. With `train`, make `batch_stats` mutable.
-    `backend` names the attention kernel of the device that it will run on.
+    `backend` names the kernels for `window_attention`, `global_attention` and `cross_attention`.
     """
 
     config: ViLMedSAMConfig
     dtype: DTypeLike = jnp.float32
-    backend: Backend = "portable"
+    backend: Backends = "portable"
 
     def setup(self) -> None:
         config = self.config
         self.sam = SamEncoder(config.sam, config.adapter, self.dtype, config.remat, self.backend)
-        self.decoder = Decoder(config.decoder, config.interaction, self.dtype, self.backend)
+        self.decoder = Decoder(
+            config.decoder, config.interaction, self.dtype, backend_for("cross_attention", self.backend)
+        )
 
     def __call__(
         self,

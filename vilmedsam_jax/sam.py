@@ -7,8 +7,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from medseg_nn import Adapter
-from medseg_nn.attention_kernels import Backend
 from medseg_nn.conv import Conv1x1, Conv3x3, PatchEmbedding
+from medseg_nn.kernels import Backend, Backends, backend_for
 from medseg_nn.mlp import Mlp
 from medseg_nn.norms import LayerNorm
 from medseg_nn.parameters import parameter
@@ -43,7 +43,7 @@ class SamEncoder(nn.Module):
     adapter: Adapter | None = None
     dtype: DTypeLike = jnp.float32
     remat: bool = False
-    backend: Backend = "portable"
+    backend: Backends = "portable"
 
     @nn.compact
     def __call__(self, images: Float[Array, "b s s 3"]) -> Float[Array, "b g g c"]:
@@ -63,7 +63,8 @@ class SamEncoder(nn.Module):
 
         for index in range(config.depth):
             windowed = index not in config.global_blocks
-            block = SamBlock(config, windowed, self.adapter, self.dtype, self.backend, name=f"block_{index}")
+            backend = backend_for("window_attention" if windowed else "global_attention", self.backend)
+            block = SamBlock(config, windowed, self.adapter, self.dtype, backend, name=f"block_{index}")
             x = call_rematerialised(block, x) if self.remat else block(x)
 
         x = Conv1x1(config.output_width, dtype=self.dtype, use_bias=False, name="neck_conv_1")(x)

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from medseg_nn import AdaptedDense, Adapter, attention, resize_bilinear
 from medseg_nn.attention import GridBias, join_heads, split_heads
-from medseg_nn.attention_kernels import Backend
+from medseg_nn.kernels import Backend
 from medseg_nn.parameters import parameter
 from medseg_nn.windows import Windows
 from vilmedsam_jax.config import SamConfig

@@ -1,6 +1,7 @@
 """`demo`, `info` and `train`."""
 
 import json
+import os
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -28,14 +29,29 @@ def info(
         str | None, typer.Argument(metavar="[RECIPE]", help="A built-in name or a YAML file.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    target: Annotated[
+        str | None,
+        typer.Option(metavar="CARD", help="Compile its step for a100, a100-40gb or h100. Needs no GPU."),
+    ] = None,
+    devices: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=4096, help="How many of them. By default one.")
+    ] = None,
     overrides: Overrides = None,
 ) -> None:
     """List the recipes and devices, or show a recipe's sizes, cost and settings."""
-    from medseg_jax.commands.info import describe_installation, describe_recipe
-
     if overrides and recipe is None:
         raise UserError("--set changes a recipe. Name one, as in `medseg info l3seg --set model.rank=4`.")
-    facts = describe_installation() if recipe is None else describe_recipe(recipe, parse(overrides))
+    if (target is not None and recipe is None) or (devices and target is None):
+        raise UserError("A plan needs a recipe and a card, as in `medseg info l3seg --target a100`.")
+    if target is not None:  # A login node has no driver, and a busy node's cards must be left alone.
+        os.environ["JAX_PLATFORMS"] = "cpu"
+
+    from medseg_jax.commands.info import describe_installation, describe_recipe
+
+    if recipe is None:
+        facts = describe_installation()
+    else:
+        facts = describe_recipe(recipe, parse(overrides), target, devices or 1)
     print(json.dumps(facts, indent=2) if as_json else "\n".join(_outline(facts)))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from medseg_jax.cache import cache_root
 from medseg_jax.devices import describe_devices
 from medseg_jax.models.registry import measure_model
+from medseg_jax.planning.cards import card_named
 from medseg_jax.recipes import built_in_recipes, load_recipe
 
 
@@ -22,6 +23,13 @@ def describe_installation() -> dict[str, Any]:
     }
 
 
-def describe_recipe(source: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    recipe = load_recipe(source, overrides)
-    return {"recipe": source, **measure_model(recipe), "settings": recipe.model_dump(mode="json")}
+def describe_recipe(
+    source: str, overrides: Mapping[str, Any], target: str | None = None, devices: int = 1
+) -> dict[str, Any]:
+    """With a `target`, also the plan of a training step on that many such cards."""
+    recipe, plan = load_recipe(source, overrides), {}
+    if target is not None:
+        from medseg_jax.planning.plan import plan_step  # It imports all of training.
+
+        plan = {"target": plan_step(recipe, card_named(target), devices)}
+    return {"recipe": source, **measure_model(recipe), "settings": recipe.model_dump(mode="json"), **plan}

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import flax.linen as nn
 import jax
 from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.extend.random import define_prng_impl, rbg_prng_impl
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from medseg_jax.array_cache import fingerprint
@@ -20,12 +21,27 @@ from medseg_nn.parameters import variable_shapes
 T = TypeVar("T")
 
 
+def _philox_bits(key: jax.Array, width: int, shape: Sequence[int]) -> jax.Array:
+    return jax.lax.rng_bit_generator(key, shape, f"uint{width}", jax.lax.RandomAlgorithm.RNG_PHILOX)[1]
+
+
+# `rbg` keys compile fastest, but leave the generator to the platform. This is the one that a CPU takes.
+_PHILOX = define_prng_impl(
+    key_shape=rbg_prng_impl.key_shape,
+    seed=rbg_prng_impl.seed,
+    split=rbg_prng_impl.split,
+    fold_in=rbg_prng_impl.fold_in,
+    random_bits=_philox_bits,
+    name="philox_rbg",
+)
+
+
 def draw(init: Callable[[jax.Array], T], seed: int) -> T:
     """Only the operations that the result needs, one by one.
 
     As one program, each parameter's draw would be compiled anew, which takes five times as long.
     """
-    key = jax.random.key(seed, impl="rbg")  # It compiles fastest.
+    key = jax.random.key(seed, impl=_PHILOX)
     traced, shapes = jax.make_jaxpr(init, return_shape=True)(key)
     needed, _ = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
     leaves = jax.core.eval_jaxpr(needed, traced.consts, key)

@@ -11,16 +11,17 @@ from jaxtyping import Array, Float
 
 from conversion.pretrained import build_module
 from l3seg_jax import L3Seg, L3SegConfig, SwinConfig
+from l3seg_jax.window_attention import windows_of
 from medseg_jax.data.case import Case
-from medseg_jax.devices import compute_dtype
 from medseg_jax.errors import UserError
+from medseg_jax.kernels.cases import Cases, L3Case, ShiftedWindowsCase
 from medseg_jax.models.augment import random_zoom
 from medseg_jax.models.bases import RANDOM_TINY, Base, fetch_base, load_base
 from medseg_jax.models.cost import count_multiply_adds, count_parameters
 from medseg_jax.models.initial import initial_variables
 from medseg_jax.models.preprocessing import IMAGENET, Stretch
 from medseg_jax.models.prompt_encoder import PromptEncoder
-from medseg_jax.models.protocol import Arrays, Batch
+from medseg_jax.models.protocol import Arrays, Batch, Machine
 from medseg_jax.models.tokenizers import PromptTokenizer
 from medseg_jax.saved_model import SavedModel
 from medseg_jax.settings import L3SegSettings, Recipe
@@ -39,7 +40,7 @@ _PUBLISHED = {
     "medicalai/ClinicalBERT": BertConfig(),
 }
 _ZOOM_RANGE = (0.95, 1.2)
-_MEASURED_TOKENS = 24
+_MEASURED_TOKENS, _PLANNED_TOKENS = 24, 32
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -129,14 +130,14 @@ class L3SegModel:
         return dice_bce_loss(logits, batch["mask"])
 
 
-def build(recipe: Recipe, saved: SavedModel | None) -> L3SegModel:
+def build(recipe: Recipe, saved: SavedModel | None, machine: Machine) -> L3SegModel:
     settings = cast(L3SegSettings, recipe.model)
     sources = _sources(settings)
     bases = {key: base for key, source in sources.items() if (base := load_base(key, source, saved))}
     config = _config(settings, {key: base.module.config for key, base in bases.items()})
-    module = L3Seg(config, compute_dtype(settings.precision))
     pretrained = {key: base.params for key, base in bases.items()}
-    variables = initial_variables(module, _example(settings, 1), pretrained, recipe.seed, saved)
+    variables = initial_variables(L3Seg(config), _example(settings, 1), pretrained, recipe.seed, saved)
+    module = _fitted(recipe, config, machine)
 
     prompts = None
     if settings.fusion:
@@ -151,15 +152,29 @@ def build(recipe: Recipe, saved: SavedModel | None) -> L3SegModel:
     return L3SegModel(module, settings, variables, prompts, normalisation, records)
 
 
+def outline(recipe: Recipe, machine: Machine) -> tuple[L3SegModel, Batch, int]:
+    settings = cast(L3SegSettings, recipe.model)
+    config, rows, size = _architecture(settings), recipe.train.batch_size, settings.image_size
+    variables = variable_shapes(L3Seg(config).init, *_example(settings, 1))
+    # The table of words stays on the host.
+    text_layers = {
+        name: tree for name, tree in variables["params"].pop("text", {}).items() if name != "words"
+    }
+    model = L3SegModel(_fitted(recipe, config, machine), settings, variables, None, _normalisation(None), {})
+    text = jax.ShapeDtypeStruct((rows, _PLANNED_TOKENS, config.text.width), machine.dtype)
+    batch = {
+        "image": jax.ShapeDtypeStruct((rows, size, size, 3), np.uint8),
+        "mask": jax.ShapeDtypeStruct((rows, size, size), np.uint8),
+        "text": text if settings.fusion else None,
+        "text_mask": jax.ShapeDtypeStruct(text.shape[:2], bool) if settings.fusion else None,
+    }
+    return model, batch, 4 * count_parameters(text_layers)
+
+
 def measure(recipe: Recipe) -> dict[str, Any]:
     settings = cast(L3SegSettings, recipe.model)
-    encoders = {
-        key: _PUBLISHED.get(source) or build_module(fetch_base(key, source, weights=False)).config
-        for key, source in _sources(settings).items()
-        if source != RANDOM_TINY
-    }
     # In bfloat16 the convolutions are direct, which is how they are counted everywhere.
-    module = L3Seg(_config(settings, encoders), jnp.bfloat16)
+    module = L3Seg(_architecture(settings), jnp.bfloat16)
     images, ids = _example(settings, _MEASURED_TOKENS)
     variables = variable_shapes(module.init, images, ids)
     trainable, frozen = partition(variables["params"], module.trainable_mask(variables["params"]))
@@ -181,6 +196,34 @@ def measure(recipe: Recipe) -> dict[str, Any]:
             "decoder": total - vision - text,
         },
     }
+
+
+def _fitted(recipe: Recipe, config: L3SegConfig, machine: Machine) -> L3Seg:
+    settings, images = cast(L3SegSettings, recipe.model), recipe.train.images_at_once(machine.device_count)
+    cases = _kernel_cases(config, images, settings.image_size) if settings.kernels else {}
+    return L3Seg(config, machine.dtype, machine.choose_backends(cases, machine.dtype))
+
+
+def _kernel_cases(config: L3SegConfig, images: int, image_size: int) -> Cases:
+    """Each stage's attention, and its projections of each shape."""
+    swin, trains, layers, attentions = config.vision, config.projection == "dense", [], []
+    for stage, heads in enumerate(swin.heads):
+        side, width = -(-image_size // (swin.patch << stage)), swin.width << stage
+        hidden, windows = int(swin.mlp_ratio * width), windows_of(swin, stage, True, side, side)
+        shapes = (width, width), (width, hidden), (hidden, width)
+        layers += [L3Case(images * side**2, *shape, config.rank) for shape in shapes]
+        attentions.append(ShiftedWindowsCase(images, windows, heads, width, swin.version == 2, trains))
+    return {"l3": layers if config.projection == "l3" else [], "window_attention": attentions}
+
+
+def _architecture(settings: L3SegSettings) -> L3SegConfig:
+    """Without loading any weights."""
+    encoders = {
+        key: _PUBLISHED.get(source) or build_module(fetch_base(key, source, weights=False)).config
+        for key, source in _sources(settings).items()
+        if source != RANDOM_TINY
+    }
+    return _config(settings, encoders)
 
 
 def _sources(settings: L3SegSettings) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """What the one loop, evaluator and data path need from a model."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -9,6 +9,8 @@ from jaxtyping import Array, Bool, Float, UInt8
 from PIL import Image
 
 from medseg_jax.data.case import Case
+from medseg_jax.kernels.cases import Cases
+from medseg_nn.kernels import Backends
 from medseg_nn.masks import Tree
 
 Arrays = Mapping[str, np.ndarray]
@@ -17,6 +19,15 @@ Batch = Mapping[str, Any]
 
 def stack(items: Sequence[Arrays]) -> Arrays:
     return {name: np.stack([item[name] for item in items]) for name in items[0]}
+
+
+class Machine(NamedTuple):
+    """What a model is fitted to: this job's devices, or those of a plan."""
+
+    dtype: np.dtype
+    device_count: int
+    memory_per_device: int
+    choose_backends: Callable[[Cases, np.dtype], Backends]
 
 
 class Preprocessing(Protocol):

@@ -14,15 +14,16 @@ from jaxtyping import Array, Float, UInt8
 from conversion.pretrained import build_module
 from medseg_jax.array_cache import ArrayCache
 from medseg_jax.data.case import Case
-from medseg_jax.devices import attention_backend, compute_dtype, memory_per_device
+from medseg_jax.devices import in_precision
 from medseg_jax.errors import UserError
+from medseg_jax.kernels.cases import Cases, GridAttentionCase
 from medseg_jax.models.attributor import PUBLISHED, TINY_CLIP, UNSET, Attributor, resolve_bottleneck
 from medseg_jax.models.augment import random_flips
 from medseg_jax.models.bases import RANDOM_TINY, digest_parameters, fetch_base, load_base
 from medseg_jax.models.cost import count_multiply_adds, count_parameters
 from medseg_jax.models.initial import initial_variables
 from medseg_jax.models.preprocessing import IMAGENET, Letterbox, box_in_square
-from medseg_jax.models.protocol import Arrays, Batch
+from medseg_jax.models.protocol import Arrays, Batch, Machine
 from medseg_jax.saved_model import SavedModel
 from medseg_jax.settings import Recipe, ViLMedSAMSettings
 from medseg_nn import dice_bce_loss, partition
@@ -135,7 +136,7 @@ class ViLMedSAMModel:
         batch = {"mask": inputs.get("mask"), "map": None}
         if self.settings.prompter:
             batch["map"] = np.stack([self._map(inputs, row, prompt) for row, prompt in enumerate(prompts)])
-        if self.settings.rank == 0 and not self.settings.flips:
+        if _caches_features(self.settings):
             return batch | {"features": np.stack([self._frozen_features(image) for image in inputs["image"]])}
         return batch | {"image": inputs["image"]}
 
@@ -203,22 +204,39 @@ class ViLMedSAMModel:
         cache = ArrayCache(
             "features", _FEATURE_CACHE_VERSION, weights, config.sam, config.image_size, self.module.dtype
         )
-        return cache, functools.partial(jax.jit(self.encode), jax.device_put({"params": {"sam": params}}))
+        return cache, functools.partial(
+            jax.jit(in_precision(self.dtype, self.encode)), jax.device_put({"params": {"sam": params}})
+        )
 
 
-def build(recipe: Recipe, saved: SavedModel | None) -> ViLMedSAMModel:
+def build(recipe: Recipe, saved: SavedModel | None, machine: Machine) -> ViLMedSAMModel:
     settings = cast(ViLMedSAMSettings, recipe.model)
     base = load_base("sam", settings.sam, saved)
-    dtype = compute_dtype(settings.precision)
-    backend = attention_backend(dtype) if settings.fused_attention else "portable"
-    module = ViLMedSAM(fit_to_memory(recipe, base and base.module.config, dtype), dtype, backend)
+    module = _fitted(recipe, base and base.module.config, machine)
     pretrained = {"sam": base.params} if base else {}
     variables = initial_variables(
-        module, _example(module.config), pretrained, recipe.seed, saved, apart=["clip"]
+        ViLMedSAM(module.config), _example(module.config), pretrained, recipe.seed, saved, apart=["clip"]
     )
     return ViLMedSAMModel(
         module, settings, variables, Attributor(recipe, saved), base.record if base else None
     )
+
+
+def outline(recipe: Recipe, machine: Machine) -> tuple[ViLMedSAMModel, Batch, int]:
+    settings, rows = cast(ViLMedSAMSettings, recipe.model), recipe.train.batch_size
+    module = _fitted(recipe, architecture_of("sam", settings.sam), machine)
+    config, size, grid = module.config, module.config.image_size, module.config.grid
+    variables = variable_shapes(ViLMedSAM(config).init, *_example(config))
+    batch = {
+        "mask": jax.ShapeDtypeStruct((rows, size, size), np.uint8),
+        "map": jax.ShapeDtypeStruct((rows, grid, grid), np.float32) if settings.prompter else None,
+    }
+    if _caches_features(settings):
+        batch["features"] = jax.ShapeDtypeStruct((rows, grid, grid, config.sam.output_width), np.float32)
+    else:
+        batch["image"] = jax.ShapeDtypeStruct((rows, size, size, 4), np.uint8)
+    clip_bytes = 4 * count_parameters(_outline_clip(settings)[1]) if settings.prompter else 0
+    return ViLMedSAMModel(module, settings, variables, Attributor(recipe), None), batch, clip_bytes
 
 
 def measure(recipe: Recipe) -> dict[str, Any]:
@@ -235,11 +253,8 @@ def measure(recipe: Recipe) -> dict[str, Any]:
     }
 
     if settings.prompter:
-        clip = Clip(architecture_of("clip", settings.clip) or TINY_CLIP)
-        side, depth = clip.config.vision.image_size, clip.config.vision.depth
-        inputs = jnp.zeros((1, side, side, 3)), jnp.zeros((1, 8), int)
-        frozen["clip"] = variable_shapes(clip.init, *inputs)
-        layer = resolve_bottleneck("", (None, None, settings.layer), depth).layer
+        clip, frozen["clip"], inputs = _outline_clip(settings)
+        layer = resolve_bottleneck("", (None, None, settings.layer), clip.config.vision.depth).layer
         costs["m2ib"] = count_multiply_adds(
             lambda v: m2ib(clip, v, *inputs, layer=layer, keys=key[None]), frozen["clip"]
         )
@@ -271,15 +286,43 @@ def model_config(settings: ViLMedSAMSettings, sam: Any) -> ViLMedSAMConfig:
     )
 
 
-def fit_to_memory(recipe: Recipe, sam: Any, dtype: np.dtype) -> ViLMedSAMConfig:
+def _fitted(recipe: Recipe, sam: Any, machine: Machine) -> ViLMedSAM:
     """With `remat: auto`, blocks are recomputed only if keeping them would take a third of the memory."""
-    settings = cast(ViLMedSAMSettings, recipe.model)
+    settings, images = (
+        cast(ViLMedSAMSettings, recipe.model),
+        recipe.train.images_at_once(machine.device_count),
+    )
     config = model_config(settings, sam)
-    if settings.remat != "auto":
-        return config
-    images = recipe.train.images_at_once(jax.device_count())
-    kept = _KEPT_PER_CHANNEL * images * config.grid**2 * config.sam.width * config.sam.depth * dtype.itemsize
-    return dataclasses.replace(config, remat=kept > memory_per_device() / 3)
+    if settings.remat == "auto":
+        kept = _KEPT_PER_CHANNEL * images * config.grid**2 * config.sam.width * config.sam.depth
+        config = dataclasses.replace(
+            config, remat=kept * machine.dtype.itemsize > machine.memory_per_device / 3
+        )
+    cases = _kernel_cases(config, images) if settings.fused_attention else {}
+    return ViLMedSAM(config, machine.dtype, machine.choose_backends(cases, machine.dtype))
+
+
+def _kernel_cases(config: ViLMedSAMConfig, images: int) -> Cases:
+    sam, decoder, grid = config.sam, config.decoder, config.grid
+    windows, heads = images * (-(-grid // sam.window)) ** 2, (sam.heads, sam.width // sam.heads)
+    cross = GridAttentionCase(images, grid, decoder.heads, decoder.attention_width // decoder.heads, False)
+    return {
+        "window_attention": [GridAttentionCase(windows, sam.window, *heads, True)],
+        "global_attention": [GridAttentionCase(images, grid, *heads, True)],
+        "cross_attention": [cross] if config.interaction else [],
+    }
+
+
+def _caches_features(settings: ViLMedSAMSettings) -> bool:
+    return settings.rank == 0 and not settings.flips
+
+
+def _outline_clip(settings: ViLMedSAMSettings) -> tuple[Clip, Tree, tuple[Array, Array]]:
+    """The module, the shapes of its variables, and an example of its inputs."""
+    clip = Clip(architecture_of("clip", settings.clip) or TINY_CLIP)
+    side = clip.config.vision.image_size
+    inputs = jnp.zeros((1, side, side, 3)), jnp.zeros((1, 8), int)
+    return clip, variable_shapes(clip.init, *inputs), inputs
 
 
 def _example(config: ViLMedSAMConfig) -> tuple[np.ndarray, np.ndarray]:

@@ -88,7 +88,7 @@ def _explain(
 ) -> Iterator[tuple[Plane, dict[str, Plane]]]:
     """Each example's logits and maps. In batches like those of scoring, only `explain` is compiled anew."""
     model, variables = segmenter.model, segmenter.variables
-    explain = devices.jit_on(segmenter.mesh, model.explain)
+    explain = devices.jit_on(segmenter.mesh, model.dtype, model.explain)
     for start in range(0, len(examples), batch_size):
         group = list(examples[start : start + batch_size])
         padded = group + group[-1:] * (batch_size - len(group))

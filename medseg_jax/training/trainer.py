@@ -82,7 +82,7 @@ class ShardedStep:
         self.shardings = (self.state_shardings, self.frozen_shardings, rows, self.whole, self.whole)
         outputs = (self.state_shardings, self.whole, self.whole)
         self.create = jax.jit(create, out_shardings=self.state_shardings)
-        self.jitted = devices.jit_on(mesh, step, donate_argnums=0, out_shardings=outputs)
+        self.jitted = devices.jit_on(mesh, model.dtype, step, donate_argnums=0, out_shardings=outputs)
 
     def pack(self, params: Tree, batch_stats: Tree) -> tuple[Tree, Tree]:
         return self._parameters.pack(params), self._statistics.pack(batch_stats)

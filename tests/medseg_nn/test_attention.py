@@ -1,7 +1,6 @@
 """Every way of attending against JAX's own, and the choice among them."""
 
 import functools
-import logging
 import re
 
 import jax
@@ -9,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from medseg_nn import attention, attention_kernels
+from medseg_nn import attention
 from medseg_nn.attention import GridBias
-from tests.support import pretend_gpu, relative_error
+from medseg_nn.kernels import KernelRefused, library_attention
+from tests.support import pretend_gpu, relative_error, value_and_gradients
 
 
 def operands(side, width, heads=2):
@@ -29,15 +29,6 @@ def ours(backend, query, key, value, rows, columns):
     return attention(query, key, value, bias=GridBias(rows, columns), backend=backend)
 
 
-def value_and_gradients(function, inputs):
-    @jax.jit
-    def both(*inputs):
-        value, pull_back = jax.vjp(function, *inputs)
-        return value, *pull_back(jnp.cos(value))
-
-    return both(*inputs)
-
-
 @pytest.mark.parametrize(
     ("backend", "side"),
     [("portable", (14, 14)), ("portable", (17, 23)), ("cudnn", (13, 14)), ("splash", (32, 32))],
@@ -51,12 +42,14 @@ def test_each_formulation_gives_the_plain_values_and_gradients(backend, side, mo
         assert query.shape[-1] == key.shape[-1] == value.shape[-1] and query.shape[-1] % 8 == 0
         return plain(query, key, value, scale=scale)
 
+    splash = library_attention.splash
+
     def interpreted(*arguments):
         calls.append("splash")
-        return attention_kernels.splash(*arguments, interpret=True)
+        return splash(*arguments, interpret=True)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", in_place_of_cudnn)
-    monkeypatch.setitem(attention_kernels.KERNELS, "splash", interpreted)
+    monkeypatch.setattr(library_attention, "splash", interpreted)
     actual = value_and_gradients(functools.partial(ours, backend), inputs)
     assert calls == [backend] * (backend != "portable")
     assert max(map(relative_error, actual, expected)) < 1e-5
@@ -84,12 +77,11 @@ def test_vit_h_uses_cudnn_as_far_as_the_card_allows(capability, side, fused, mon
     assert ("dot_product_attention_bwd" in gradient_program("cudnn", side, 80)) == fused
 
 
-def test_a_refused_shape_takes_the_portable_path_and_says_so_once(caplog):
+def test_a_refused_shape_takes_the_portable_path_and_says_so():
     inputs = operands((33, 35), 4, heads=1)
-    with caplog.at_level(logging.WARNING):
-        results = [jax.jit(functools.partial(ours, "splash"))(*inputs) for _ in range(2)]
-    assert [m for m in caplog.messages if "splash" in m] == [caplog.messages[0]] and "1155" in caplog.text
-    assert relative_error(results[0], reference(*inputs)) < 1e-5
+    with pytest.warns(KernelRefused, match="1155.*without splash"):
+        result = jax.jit(functools.partial(ours, "splash"))(*inputs)
+    assert relative_error(result, reference(*inputs)) < 1e-5
 
 
 @pytest.mark.parametrize("backend", ["portable", "cudnn", "splash"])

@@ -1,14 +1,11 @@
-"""Fused kernels for `softmax(Q Kᵀ) V`. One that cannot take a shape raises NotImplementedError."""
+"""The fused kernels for `softmax(Q Kᵀ) V` that JAX ships."""
 
 import math
-from collections.abc import Callable
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-Backend = Literal["portable", "cudnn", "splash"]
 _CUDNN_CHANNELS, _TPU_LANES, _SPLASH_BLOCK = 8, 128, 512
 
 
@@ -52,8 +49,3 @@ def splash(
     mask = kernels.MultiHeadMask([kernels.FullMask((queries, keys))] * len(heads[0]))
     kernel = kernels.make_splash_mha_single_device(mask, block_sizes=sizes, interpret=interpret)
     return kernel(*heads).reshape(*query.shape[:-1], -1)
-
-
-KERNELS: dict[Backend, Callable[..., Array]] = {"cudnn": cudnn, "splash": splash}
-# Shorter sequences, such as SAM's windows of 196 on a TPU, are left to XLA.
-FEWEST_KEYS: dict[Backend, int] = {"cudnn": 128, "splash": 1024}
