@@ -1,4 +1,4 @@
-"""What each device holds and sends in a bfloat16 training step, compiled for 8 simulated devices.
+"""What each device sends in a bfloat16 training step, compiled for 8 simulated devices.
 
     python -m benchmarks.cluster RECIPE [--set KEY=VALUE]...
 
@@ -6,26 +6,15 @@ No step runs, and no weights are loaded.
 """
 
 import argparse
-import math
 
 import jax
-import jax.numpy as jnp
 
-from benchmarks import models
 from benchmarks.collectives import collective_values
+from benchmarks.models import imagined_machine
 from medseg_jax import devices
 from medseg_jax.models.cost import count_parameters
+from medseg_jax.planning.plan import outline_step
 from medseg_jax.recipes import load_recipe, parse_overrides
-from medseg_jax.training.optimizer import make_optimizer
-from medseg_jax.training.sharding import shardings_for
-from medseg_jax.training.trainer import ShardedStep, accumulation_steps
-
-
-def sharded_step(recipe, mesh, backend="portable"):
-    """The recipe's step on `mesh`, and the shapes of its batch."""
-    model, batch = models.abstract(recipe, jnp.bfloat16, backend)
-    optimizer, parts = make_optimizer(recipe.train, 1000, 100), accumulation_steps(recipe.train, mesh.size)
-    return ShardedStep(model, optimizer, mesh, parts, recipe.train.sharding), batch
 
 
 def main():
@@ -36,18 +25,11 @@ def main():
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
 
-    mesh = devices.data_mesh()
-    step, batch = sharded_step(load_recipe(options.recipe, parse_overrides(options.set)), mesh)
-    held = (step.state_shapes, step.frozen_shapes)
-    for sharding in ("data", "full"):
-        leaves = zip(*map(jax.tree.leaves, (held, shardings_for(held, mesh, sharding))), strict=True)
-        size = sum(math.prod(s.shard_shape(x.shape)) * x.dtype.itemsize for x, s in leaves)
-        print(f"Weights and optimiser with train.sharding={sharding}: {size / 1e9:.3f} GB")
-    compiled = step.compile(batch)
-    print(f"Temporaries, as planned for a CPU: {compiled.memory_analysis().temp_size_in_bytes / 1e9:.2f} GB")
+    recipe, mesh = load_recipe(options.recipe, parse_overrides(options.set)), devices.data_mesh()
+    step, batch, _ = outline_step(recipe, mesh, imagined_machine(device_count=mesh.size))
     print(f"Trained parameters: {count_parameters(step.state_shapes.params):,}")
     print(f"Batch statistics: {count_parameters(step.state_shapes.batch_stats):,}")
-    for kind, values in collective_values(compiled.as_text()).items():
+    for kind, values in collective_values(step.compile(batch).as_text()).items():
         print(f"Values in {kind}: {values:,}")
 
 

@@ -3,13 +3,10 @@
 import dataclasses
 import functools
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import models
 from benchmarks.race import (
-    DTYPE,
     MESH,
     ON_CPU,
     OURS,
@@ -24,7 +21,8 @@ from medseg_jax.models.prompt_encoder import PromptEncoder
 from medseg_jax.models.tokenizers import PromptTokenizer
 from medseg_jax.recipes import load_recipe
 from medseg_jax.segmenter import Request, Segmenter
-from medseg_nn import Bert
+from medseg_nn import Bert, merge
+from medseg_nn.parameters import variable_shapes
 
 # 24 tokens, the customary length.
 PROMPT = " ".join(f"word{index}" for index in range(23))
@@ -38,10 +36,11 @@ class Contest:
         # The zoom is computed all the same. It is only never chosen, so that the losses can be compared.
         settings = {"train.batch_size": count, "model.image_size": image_size, "model.zoom_probability": 0}
         self.recipe = load_recipe("l3seg", settings)
-        model = models.l3seg(self.recipe, DTYPE, models.random_weights)
-        self.variables = jax.tree.map(lambda leaf: leaf, model.variables)
-        text = Bert(model.module.config.text, DTYPE), model.variables["params"].pop("text")
-        self.model = dataclasses.replace(model, prompts=PromptEncoder(*text, TOKENIZER))
+        model = models.as_the_command_builds(self.recipe, models.random_weights)
+        bert = Bert(model.module.config.text, model.dtype)
+        text = models.random_weights(variable_shapes(bert.init, np.zeros((1, 1), np.int32)))["params"]
+        self.variables = merge(model.variables, {"params": {"text": text}})
+        self.model = dataclasses.replace(model, prompts=PromptEncoder(bert, text, TOKENIZER))
         images = np.random.default_rng(0).integers(0, 256, (count, image_size, image_size, 3), np.uint8)
         self.inputs = {"image": images, "mask": (images[..., 0] > 200).astype(np.uint8)}
 
@@ -56,13 +55,17 @@ class Contest:
         twin = on_peer_device(L3SegTwin.from_flax(self.model.module.config, self.variables)).train(train)
         ids = torch.tensor([TOKENIZER(prompt) for prompt in self.prompts], device=PEER_DEVICE)
         mask = torch.ones_like(ids, dtype=torch.bool)
+        mean, std = (
+            torch.tensor(self.model.normalisation[name], device=PEER_DEVICE)[:, None, None]
+            for name in ("mean", "std")
+        )
         with peer_precision():
             cached = twin.encode_text(ids, mask)
 
         def logits(segment, encode_text):
             images = torch.from_numpy(self.inputs["image"]).to(PEER_DEVICE).permute(0, 3, 1, 2)
             with peer_precision():
-                return segment((images / 255 - 0.5) / 0.25, encode_text(ids, mask).float(), mask)
+                return segment((images / 255 - mean) / std, encode_text(ids, mask).float(), mask)
 
         peers, run = {}, work(twin)
         for name, compiled in peer_modes(options).items():
@@ -85,7 +88,7 @@ def infer(options, batch_size=None, image_size=224):
 
         return torch.no_grad()(lambda logits: logits().cpu().numpy())
 
-    model, batch = models.abstract(contest.recipe, jnp.bfloat16)
+    model, batch = models.countable(contest.recipe)
     cost = count_multiply_adds(
         lambda v, b: model.decode(v, model.encode(v, b), b, False), model.variables, batch
     )

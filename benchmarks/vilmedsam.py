@@ -91,13 +91,15 @@ class Segmentation:
             "train.micro_batch_size": None,
         }
         self.recipe = load_recipe("vilmedsam", settings | {"train.batch_size": batch_size})
-        self.model = models.vilmedsam(self.recipe, DTYPE, devices.attention_backend(DTYPE), randomised)
+        self.model = models.as_the_command_builds(self.recipe, randomised)
         rng, self.grid = np.random.default_rng(0), self.model.module.config.grid
         self.images = rng.integers(0, 256, (batch_size, image_size, image_size, 4), np.uint8)
         self.images[..., 3] = 1
         self.maps = rng.random((batch_size, 224, 224), np.float32)
-        self.weights = jax.device_put(compact(self.model.variables, self.model))
-        self._encode, self._decode = jax.jit(self.model.encode), jax.jit(self._logits)
+        self.weights = devices.replicate(compact(self.model.variables, self.model), MESH)
+        self._encode, self._decode = (
+            devices.jit_on(MESH, DTYPE, f) for f in (self.model.encode, self._logits)
+        )
 
     def encode(self):
         return self._encode(self.weights, {"image": self.images})

@@ -2,18 +2,23 @@
 
 import types
 
-import jax
 import jax.numpy as jnp
 import pytest
 from jax.sharding import AbstractMesh, AxisType
 
-from benchmarks.cluster import sharded_step
+from benchmarks.models import imagined_machine
 from medseg_jax import devices
-from medseg_jax.models import vilmedsam
+from medseg_jax.kernels.choice import backends_on
+from medseg_jax.models.registry import outline_model
+from medseg_jax.planning.plan import outline_step
 from medseg_jax.recipes import load_recipe
 from tests.medseg_jax.cluster import jobs
 from tests.support import pretend_gpu
-from vilmedsam_jax import SAM_VIT_H
+
+
+def lowered_step(recipe, mesh, backend, platform):
+    step, batch, _ = outline_step(recipe, mesh, imagined_machine(backend, mesh.size))
+    return step.trace(batch).lower(lowering_platforms=(platform,)).as_text()
 
 
 @pytest.mark.slow
@@ -23,10 +28,8 @@ from vilmedsam_jax import SAM_VIT_H
 )
 def test_the_full_size_step_lowers_for_eight_accelerators(recipe, platform, sharding, backend):
     mesh = AbstractMesh((8,), (devices.AXIS,), (AxisType.Auto,))
-    step, batch = sharded_step(
-        load_recipe(recipe, {"train.sharding": sharding, "model.remat": True}), mesh, backend
-    )
-    program = step.trace(batch).lower(lowering_platforms=(platform,)).as_text()
+    settings = {"train.sharding": sharding, "model.remat": True}
+    program = lowered_step(load_recipe(recipe, settings), mesh, backend, platform)
     assert "mhlo.num_partitions = 8" in program and "stablehlo.convolution" in program
     assert ("tpu_custom_call" in program) == (recipe == "vilmedsam" and platform == "tpu")
 
@@ -34,8 +37,7 @@ def test_the_full_size_step_lowers_for_eight_accelerators(recipe, platform, shar
 def lower_with_cudnn():
     pretend_gpu(pytest.MonkeyPatch(), "9.0")
     recipe = load_recipe("vilmedsam", {"model.sam": "facebook/sam-vit-base"})
-    step, batch = sharded_step(recipe, devices.data_mesh(), "cudnn")
-    program = step.trace(batch).lower(lowering_platforms=("cuda",)).as_text()
+    program = lowered_step(recipe, devices.data_mesh(), "cudnn", "cuda")
     assert "mhlo.num_partitions = 8" in program and "__cudnn$fmhaSoftmaxBackward" in program
 
 
@@ -47,24 +49,23 @@ def test_the_step_lowers_with_cudnn():
 
 
 @pytest.mark.parametrize(("gigabytes", "remat"), [(16, True), (60, False)])
-def test_vit_h_recomputes_its_blocks_only_where_memory_is_short(gigabytes, remat, monkeypatch):
-    monkeypatch.setattr(vilmedsam, "memory_per_device", lambda: gigabytes * 10**9)
-    assert vilmedsam.fit_to_memory(load_recipe("vilmedsam"), SAM_VIT_H, jnp.dtype("bfloat16")).remat == remat
+def test_vit_h_recomputes_its_blocks_only_where_memory_is_short(gigabytes, remat):
+    model, _, _ = outline_model(load_recipe("vilmedsam"), imagined_machine(gigabytes=gigabytes))
+    assert model.module.config.remat == remat
 
 
 @pytest.mark.parametrize(
-    ("platform", "capability", "dtype", "backend"),
+    ("platform", "capability", "dtype", "backends"),
     [
-        ("cpu", None, "bfloat16", "portable"),
-        ("tpu", None, "bfloat16", "splash"),
-        ("gpu", "8.0", "bfloat16", "cudnn"),
-        ("gpu", "10.0", "bfloat16", "cudnn"),
-        ("gpu", "9.0", "float32", "portable"),
-        ("gpu", "7.0", "bfloat16", "portable"),
-        ("gpu", "gfx90a", "bfloat16", "portable"),
+        ("cpu", None, "bfloat16", []),
+        ("tpu", None, "bfloat16", ["splash"]),
+        ("gpu", "8.0", "bfloat16", ["triton", "cudnn"]),
+        ("gpu", "10.0", "bfloat16", ["triton", "cudnn"]),
+        ("gpu", "9.0", "float32", []),
+        ("gpu", "7.0", "bfloat16", []),
+        ("gpu", "gfx90a", "bfloat16", []),
     ],
 )
-def test_the_attention_kernel_suits_the_device(platform, capability, dtype, backend, monkeypatch):
+def test_the_kernels_on_trial_suit_the_device(platform, capability, dtype, backends):
     device = types.SimpleNamespace(platform=platform, compute_capability=capability)
-    monkeypatch.setattr(jax, "local_devices", lambda: [device])
-    assert devices.attention_backend(jnp.dtype(dtype)) == backend
+    assert backends_on(device, jnp.dtype(dtype)) == backends
