@@ -31,7 +31,7 @@ def compare(options, turns=13, steps=6 if ON_CPU else 60):
     def record_and_take_a_turn(recorder, step, metrics):
         record(recorder, step, metrics)
         if step % steps == 0:
-            recorder.wait()
+            recorder.wait(step)
             files.append(time.perf_counter() - resumed[-1])
             bare.append(timed(lambda: float([trainer.step(batch) for _ in range(steps)][-1]["loss"]))[0])
             resumed.append(time.perf_counter())

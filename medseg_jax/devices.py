@@ -79,6 +79,12 @@ def split_batch(batch: T, mesh: Mesh) -> T:
     return jax.device_put(batch, sharding)
 
 
+def wait_on_cpu(results: Any) -> None:
+    """Call before queuing more work. On a CPU, each queued call holds its own gigabytes of temporaries."""
+    if jax.default_backend() == "cpu":
+        jax.block_until_ready(results)
+
+
 def memory_per_device() -> int:
     """In bytes."""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // jax.local_device_count()

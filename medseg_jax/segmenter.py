@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -27,6 +27,7 @@ from medseg_jax.saved_model import SavedModel, read_saved_model
 from medseg_jax.settings import Recipe
 from medseg_nn.masks import Tree
 
+T = TypeVar("T")
 ImageLike = PathLike | Image.Image | np.ndarray
 Prompts = str | Sequence[str] | None
 _UNKNOWN_CASE = Case("", epath.Path(), ())
@@ -115,14 +116,29 @@ class Segmenter:
         self, requests: Iterable[Request], batch_size: int
     ) -> Iterator[tuple[Request, Float[np.ndarray, "t y x"]]]:
         """For callers that `restore` in threads of their own. The devices work one batch ahead."""
-        requests = iter(requests)
-        groups = iter(lambda: list(itertools.islice(requests, batch_size)), [])
-        launched = ((group, self._launch(group, batch_size)) for group in groups)
+        groups = in_groups(requests, batch_size)
+        launched = ((group, self.launch(self.batches(group, batch_size))) for group in groups)
         current = next(launched, None)
         while current is not None:
             (group, turns), current = current, next(launched, None)
-            for request, logits in zip(group, np.stack(jax.device_get(turns), axis=1), strict=False):
-                yield request, logits[: len(request.prompts)]
+            yield from collect(group, turns)
+
+    def batches(self, group: Sequence[Request], batch_size: int) -> Iterator[Batch]:
+        """On the devices: a batch with each request's first prompt, then one with its second, and so on."""
+        padded = [*group, *group[-1:] * (batch_size - len(group))]
+        inputs = stack([request.inputs for request in padded])
+        for turn in range(max(len(request.prompts) for request in group)):
+            prompts = [request.prompts[turn % len(request.prompts)] for request in padded]
+            yield devices.split_batch(self.model.batch(inputs, prompts), self.mesh)
+
+    def launch(self, batches: Iterable[Batch]) -> list[jax.Array]:
+        """The logits for each of a group's `batches`, from one encoding. It does not wait for them."""
+        features, turns = None, []
+        for batch in batches:
+            if features is None:
+                features = self.encode(self.variables, batch)
+            turns.append(self.decode(self.variables, features, batch))
+        return turns
 
     def restore(self, request: Request, logits: Float[np.ndarray, "t y x"]) -> list[Float[np.ndarray, "h w"]]:
         return [self.model.preprocessing.restore(each, request.height, request.width) for each in logits]
@@ -141,17 +157,18 @@ class Segmenter:
     def _logits_of(self, variables: Tree, features: Any, batch: Batch) -> jax.Array:
         return self.model.decode(variables, features, batch, False)[0]
 
-    def _launch(self, group: list[Request], batch_size: int) -> list[jax.Array]:
-        """The logits for each request's first prompt, then its second, and so on, from one encoding."""
-        padded = group + group[-1:] * (batch_size - len(group))
-        inputs, features, turns = stack([request.inputs for request in padded]), None, []
-        for turn in range(max(len(request.prompts) for request in group)):
-            prompts = [request.prompts[turn % len(request.prompts)] for request in padded]
-            batch = devices.split_batch(self.model.batch(inputs, prompts), self.mesh)
-            if features is None:
-                features = self.encode(self.variables, batch)
-            turns.append(self.decode(self.variables, features, batch))
-        return turns
+
+def in_groups(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    items = iter(items)
+    return iter(lambda: list(itertools.islice(items, size)), [])
+
+
+def collect(
+    group: Sequence[Request], turns: Sequence[jax.Array]
+) -> Iterator[tuple[Request, Float[np.ndarray, "t y x"]]]:
+    """Each request with its own part of what `launch` gave, on the host."""
+    for request, logits in zip(group, np.stack(jax.device_get(turns), axis=1), strict=False):
+        yield request, logits[: len(request.prompts)]
 
 
 def load(run: PathLike, overrides: Mapping[str, Any] | None = None) -> Segmenter:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import threading
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -74,15 +75,19 @@ class LoadedClip:
 
 
 class Attributor:
+    """Thread-safe: its cache computes one map at a time."""
+
     def __init__(self, recipe: Recipe, saved: SavedModel | None = None) -> None:
         self.settings, self._recipe, self._saved = cast(ViLMedSAMSettings, recipe.model), recipe, saved
         self.loaded: LoadedClip | None = None
+        self._loading = threading.Lock()
         self._embed = functools.lru_cache(maxsize=4096)(self._embed_uncached)
         self._features: collections.OrderedDict[str, jax.Array] = collections.OrderedDict()
 
     @property
     def clip(self) -> LoadedClip:
-        self.loaded = self.loaded or self._load()
+        with self._loading:
+            self.loaded = self.loaded or self._load()
         return self.loaded
 
     def expect(self, prompts: Iterable[str]) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import cast
@@ -27,7 +28,10 @@ def _apply_to_words(bert: Bert, layers: Tree, words: Float[jax.Array, "b l e"], 
 
 
 class PromptEncoder:
-    """Features wait in a nameless temporary file, so memory does not grow with the number of prompts."""
+    """Features wait in a nameless temporary file, so memory does not grow with the number of prompts.
+
+    It is thread-safe.
+    """
 
     def __init__(self, module: Bert, params: Tree, tokenizer: PromptTokenizer) -> None:
         self.module, self.params, self.tokenizer = module, params, tokenizer
@@ -35,31 +39,33 @@ class PromptEncoder:
         self._spans: dict[str, tuple[int, int]] = {}
         self._length = self.tokenizer.bucket(1)
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._lock = threading.RLock()
         weakref.finalize(self, self._file.close)
 
     def expect(self, prompts: Iterable[str]) -> None:
         """Encode the new ones among `prompts`, and pad to the longest one's bucket from now on."""
-        new = {prompt: self.tokenizer(prompt) for prompt in sorted(set(prompts) - self._spans.keys())}
-        if not new:
-            return
-        # One shape for all, so that the encoder compiles once.
-        length, rows = self.tokenizer.bucket(max(map(len, new.values()))), _BATCH if len(new) > 1 else 1
-        items = list(new.items())
-        for start in range(0, len(items), rows):
-            self._encode(items[start : start + rows], rows, length)
-        self._length = max(self._length, length)
+        with self._lock:
+            new = {p: self.tokenizer(p) for p in sorted(set(prompts)) if p not in self._spans}
+            if not new:
+                return
+            # One shape for all, so that the encoder compiles once.
+            length, rows = self.tokenizer.bucket(max(map(len, new.values()))), _BATCH if len(new) > 1 else 1
+            items = list(new.items())
+            for start in range(0, len(items), rows):
+                self._encode(items[start : start + rows], rows, length)
+            self._length = max(self._length, length)
 
     def __call__(self, prompts: Sequence[str]) -> tuple[Float[np.ndarray, "b l e"], Bool[np.ndarray, "b l"]]:
         """Padded features, and a mask that is False at the padding."""
-        if any(prompt not in self._spans for prompt in prompts):
+        with self._lock:
             self.expect(prompts)
-        features = np.zeros((len(prompts), self._length, self.module.config.width), self.module.dtype)
-        mask = np.zeros(features.shape[:2], bool)
-        for row, prompt in enumerate(prompts):
-            offset, tokens = self._spans[prompt]
-            self._file.seek(offset)
-            self._file.readinto(features[row, :tokens].view(np.uint8).data)
-            mask[row, :tokens] = True
+            features = np.zeros((len(prompts), self._length, self.module.config.width), self.module.dtype)
+            mask = np.zeros(features.shape[:2], bool)
+            for row, prompt in enumerate(prompts):
+                offset, tokens = self._spans[prompt]
+                self._file.seek(offset)
+                self._file.readinto(features[row, :tokens].view(np.uint8).data)
+                mask[row, :tokens] = True
         return features, mask
 
     @functools.cached_property

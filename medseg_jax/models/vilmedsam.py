@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import threading
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
@@ -14,6 +15,7 @@ from jaxtyping import Array, Float, UInt8
 from conversion.pretrained import build_module
 from medseg_jax.array_cache import ArrayCache
 from medseg_jax.data.case import Case
+from medseg_jax.data.threads import in_threads
 from medseg_jax.devices import in_precision
 from medseg_jax.errors import UserError
 from medseg_jax.kernels.cases import Cases, GridAttentionCase
@@ -67,6 +69,9 @@ _PUBLISHED_CONFIGS = {name: config for config, name in SAM_NAMES.items()} | {
     "microsoft/BiomedCLIP-PubMedBERT_256-vit_base_patch16_224": ClipConfig()
 }
 _FEATURE_CACHE_VERSION = 1
+# A cache in a bucket takes tens of milliseconds to answer.
+_CONCURRENT_FETCHES = 16
+_LOADING = threading.Lock()
 # About how many values a block keeps for its gradient, for each token and channel.
 _KEPT_PER_CHANNEL = 20
 
@@ -135,9 +140,11 @@ class ViLMedSAMModel:
     def batch(self, inputs: Arrays, prompts: Sequence[str]) -> Batch:
         batch = {"mask": inputs.get("mask"), "map": None}
         if self.settings.prompter:
-            batch["map"] = np.stack([self._map(inputs, row, prompt) for row, prompt in enumerate(prompts)])
+            maps = in_threads(lambda row: self._map(inputs, *row), enumerate(prompts), _CONCURRENT_FETCHES)
+            batch["map"] = np.stack(list(maps))
         if _caches_features(self.settings):
-            return batch | {"features": np.stack([self._frozen_features(image) for image in inputs["image"]])}
+            features = in_threads(self._frozen_features, inputs["image"], _CONCURRENT_FETCHES)
+            return batch | {"features": np.stack(list(features))}
         return batch | {"image": inputs["image"]}
 
     def encode(self, variables: Tree, batch: Batch) -> Any:
@@ -194,7 +201,8 @@ class ViLMedSAMModel:
         return 255 * self.preprocessing.map_on_grid(square_map, box, height, width)
 
     def _frozen_features(self, image: UInt8[np.ndarray, "s s 4"]) -> Float[np.ndarray, "g g c"]:
-        cache, encode = self._frozen_encoder
+        with _LOADING:
+            cache, encode = self._frozen_encoder
         return cache.get([image], lambda: np.asarray(encode({"image": image[None]})[0], np.float32))
 
     @functools.cached_property

@@ -1,8 +1,13 @@
-"""Orbax checkpoints of all that a run needs to go on."""
+"""Orbax checkpoints of all that a run needs to go on.
+
+The leader writes them whole, and each process reads them by itself. That takes Orbax's classic interface:
+a save in `v1` runs a collective on all the job's devices, which no background thread may do.
+"""
 
 import contextlib
 import dataclasses
 import errno
+import json
 import re
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,16 +15,20 @@ from typing import Any
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 from etils import epath
-from orbax.checkpoint import v1 as ocp
-from orbax.checkpoint.utils import checkpoint_steps
+from jax._src import distributed
 
 from medseg_jax import cluster
 from medseg_jax.console import say
 from medseg_jax.errors import UserError
 from medseg_jax.training.run import FORMAT_VERSION
+from medseg_jax.training.sharding import place
 from medseg_jax.training.step import TrainState
 from medseg_jax.training.trainer import ShardedStep, Trainer
+
+LATEST_KEPT = 2
+_PROGRESS_FILE = "data.json"
 
 
 @dataclasses.dataclass
@@ -34,51 +43,46 @@ class EarlyStopping:
         improved = score > self.best_score
         if improved:
             self.best_score, self.best_epoch, self.best_step = score, epoch, step
-        self.stopped = patience is not None and epoch - self.best_epoch >= patience
+        self.stopped = self.is_out_of_patience(epoch, patience)
         return improved
+
+    def is_out_of_patience(self, epoch: int, patience: int | None) -> bool:
+        return patience is not None and epoch - self.best_epoch >= patience
 
 
 class Checkpoints:
-    """Keeps the best and the latest two. Saves run in the background and appear whole or not at all."""
+    """Keeps the best and the latest two. Each appears whole or not at all, before any other is deleted."""
 
-    def __init__(self, folder: epath.Path, saved_step: int, best_step: int) -> None:
-        self._folder, self._saved_step, self._best = folder, saved_step, _Best(best_step)
-        policies = ocp.training.preservation_policies
-        policy = policies.AnyPreservationPolicy([policies.LatestN(2), self._best])
-        self._checkpointer = ocp.training.Checkpointer(
-            folder, preservation_policy=policy, cleanup_tmp_directories=True, lightweight_initialize=True
+    def __init__(self, folder: epath.Path) -> None:
+        self._folder, self._policy = folder, _BestAndLatest()
+        folder.mkdir(exist_ok=True)
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=self._policy,
+            create=False,
+            cleanup_tmp_directories=True,
+            lightweight_initialize=True,
+            enable_async_checkpointing=False,
+            multiprocessing_options=_alone(),
         )
+        progress = ocp.JsonCheckpointHandler(_PROGRESS_FILE, multiprocessing_options=_alone())
+        handlers = {"state": _state_handler(), "progress": progress}
+        self._manager = ocp.CheckpointManager(folder, item_handlers=handlers, options=options)
 
-    def __enter__(self) -> "Checkpoints":
-        return self
-
-    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        # After another failure, the other processes may never come to finish the save.
-        if failure is None or not cluster.is_shared():
-            with self._explained():
-                self._checkpointer.wait()
-                self._checkpointer.close()
-
-    def save(self, step: int, state: TrainState, stopping: EarlyStopping) -> None:
-        if step == self._saved_step:
-            return
-        progress = dataclasses.asdict(stopping) | {
-            "checksum": _checksum(state),
-            "format_version": FORMAT_VERSION,
-        }
+    def save(self, state: TrainState, stopping: EarlyStopping) -> None:
+        """`state` is on the host."""
+        self._policy.best_step = stopping.best_step
+        progress = vars(stopping) | {"checksum": _checksum(state), "format_version": FORMAT_VERSION}
+        parts = {"state": ocp.args.PyTreeSave(state._asdict()), "progress": ocp.args.JsonSave(progress)}
         with self._explained():
-            # The former best goes only once the new one is whole.
-            self._checkpointer.wait()
-            self._saved_step, self._best.step = step, stopping.best_step
-            parts = {"state": state._asdict(), "progress": progress}
-            self._checkpointer.save_checkpointables_async(step, parts, force=True)
+            self._manager.save(int(state.step), args=ocp.args.Composite(**parts), force=True)
+
+    def close(self) -> None:
+        self._manager.close()
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except jax.errors.JaxRuntimeError:
-            raise
         except Exception as error:  # Orbax and TensorStore raise many types.
             if full := re.search("No space left on device|Disk quota exceeded", str(error)):
                 raise OSError(errno.ENOSPC, full[0], str(self._folder)) from error
@@ -89,35 +93,52 @@ class Checkpoints:
 
 
 @dataclasses.dataclass
-class _Best:
-    step: int
+class _BestAndLatest:
+    best_step: int = 0
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        return [checkpoint.step == self.step for checkpoint in checkpoints]
+        steps = [checkpoint.step for checkpoint in checkpoints]
+        return [step == self.best_step or step in sorted(steps)[-LATEST_KEPT:] for step in steps]
+
+
+def _alone() -> ocp.options.MultiprocessingOptions:
+    # Orbax goes by the launcher's numbering, which on a TPU slice is not JAX's.
+    process = distributed.global_state.process_id
+    return ocp.options.MultiprocessingOptions(primary_host=process, active_processes={process})
+
+
+def _state_handler() -> ocp.PyTreeCheckpointHandler:
+    # Copying a snapshot once more, and compressing it by a twelfth, would take most of a save's time.
+    arrays = ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)
+    return ocp.PyTreeCheckpointHandler(
+        use_zarr3=True,
+        use_compression=False,
+        multiprocessing_options=_alone(),
+        type_handler_registry=ocp.type_handlers.create_type_handler_registry(
+            (np.ndarray, arrays), (jax.Array, ocp.type_handlers.ArrayHandler())
+        ),
+    )
 
 
 def restore(folder: epath.Path, trainer: Trainer) -> tuple[TrainState, EarlyStopping]:
     """The latest whole checkpoint, placed as the trainer's state is, or that state if there is none.
 
-    Damaged later ones are moved aside.
+    Damaged later ones are moved aside. A collective: every process must call it.
     """
     damaged: dict[int, str] = {}
-    for step in cluster.from_leader(lambda: sorted(checkpoint_steps(folder), reverse=True)):
+    for step in cluster.from_leader(lambda: sorted(ocp.utils.checkpoint_steps(folder), reverse=True)):
         problem = None
         try:
-            state, stopping, checksum = _load(folder / str(step), trainer.sharded_step)
-        except jax.errors.JaxRuntimeError:
-            raise
+            state, stopping = _load(folder / str(step), trainer.sharded_step)
         except Exception as error:  # Orbax and TensorStore raise many types for damaged files.
             problem = str(error).partition("\n")[0][:120] or type(error).__name__
-        # When one process fails, the others time out waiting for it.
         problem = min(filter(None, cluster.gather(problem)), key=_is_timeout, default=None)
-        if problem and _is_timeout(problem):
-            raise UserError(f"Reading {folder / str(step)} timed out ({problem}). Run the command again.")
-        if problem is None and _checksum(state) == checksum:
+        if problem is None:
             cluster.from_leader(lambda: _set_aside(folder, damaged))
-            return state, stopping
-        damaged[step] = problem or "its values do not match their checksum"
+            return place(state, trainer.sharded_step.state_shardings), stopping
+        if _is_timeout(problem):
+            raise UserError(f"Reading {folder / str(step)} timed out ({problem}). Run the command again.")
+        damaged[step] = problem
     if damaged:
         raise UserError(
             f"No checkpoint in {folder} can be read ({damaged[max(damaged)]}). Nothing was changed. Put back "
@@ -126,22 +147,18 @@ def restore(folder: epath.Path, trainer: Trainer) -> tuple[TrainState, EarlyStop
     return trainer.state, EarlyStopping()
 
 
-def _load(checkpoint: epath.Path, step: ShardedStep) -> tuple[TrainState, EarlyStopping, int]:
-    def load_state(shapes: TrainState, shardings: TrainState) -> TrainState:
-        placed = jax.tree.map(lambda x, s: x.update(sharding=s), shapes, shardings)
-        return TrainState(**ocp.load_checkpointables(checkpoint, {"state": placed._asdict()})["state"])
-
-    progress = ocp.load_checkpointables(checkpoint, {"progress": None})["progress"]
+def _load(checkpoint: epath.Path, step: ShardedStep) -> tuple[TrainState, EarlyStopping]:
+    progress = json.loads((checkpoint / "progress" / _PROGRESS_FILE).read_bytes())
     # Each checkpoint has its own version, since a resumed run keeps earlier ones. The first was not packed.
-    if progress.pop("format_version", 1) == 1:
-        shapes = step.plain_state_shapes()
-        state = step.pack_state(
-            jax.device_get(load_state(shapes, jax.tree.map(lambda _: step.whole, shapes)))
-        )
-    else:
-        state = load_state(step.state_shapes, step.state_shardings)
-    checksum = progress.pop("checksum")
-    return state, EarlyStopping(**progress), checksum
+    is_packed = progress.pop("format_version", 1) > 1
+    shapes = (step.state_shapes if is_packed else step.plain_state_shapes())._asdict()
+    on_host = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), shapes)
+    arguments = ocp.args.PyTreeRestore(shapes, restore_args=on_host)
+    with contextlib.closing(_state_handler()) as handler:
+        state = TrainState(**handler.restore(checkpoint / "state", args=arguments))
+    if _checksum(state) != progress.pop("checksum"):
+        raise ValueError("its values do not match their checksum")
+    return state if is_packed else step.pack_state(state), EarlyStopping(**progress)
 
 
 def _is_timeout(problem: str) -> bool:
@@ -157,7 +174,5 @@ def _set_aside(folder: epath.Path, damaged: Mapping[int, str]) -> None:
 
 
 def _checksum(state: TrainState) -> int:
-    """The sum of all 32-bit words, however they are sharded. TensorStore misses flipped bits in values."""
-    shards = [s for leaf in jax.tree.leaves(state) for s in leaf.addressable_shards if s.replica_id == 0]
-    arrays = jax.device_get([shard.data for shard in shards])
-    return sum(cluster.gather(sum(int(x.reshape(-1).view(np.uint32).sum(dtype=np.uint64)) for x in arrays)))
+    """The sum of all 32-bit words. TensorStore misses flipped bits in values."""
+    return sum(int(np.ravel(x).view(np.uint32).sum(dtype=np.uint64)) for x in jax.tree.leaves(state))

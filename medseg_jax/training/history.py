@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import time
 from typing import Any
 
 from etils import epath
@@ -11,7 +10,6 @@ from etils import epath
 from medseg_jax.files import is_local, naming_errors, write_atomically
 
 Line = dict[str, Any]
-_UPLOAD_SECONDS = 5
 
 
 def read_lines(path: epath.Path) -> list[Line]:
@@ -24,6 +22,8 @@ def read_lines(path: epath.Path) -> list[Line]:
 
 
 class GrowingFile:
+    """Any thread may write, while one flushes. A bucket sees what was written only after a flush."""
+
     def __init__(self, path: epath.Path, beginning: bytes = b"") -> None:
         self._path, self._pieces = path, [beginning]
         self._upload()
@@ -38,8 +38,6 @@ class GrowingFile:
             return
         # Objects in a bucket cannot be appended to.
         self._pieces.append(content)
-        if time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
-            self._upload()
 
     def close(self) -> None:
         if self._file:
@@ -48,12 +46,12 @@ class GrowingFile:
     def flush(self) -> None:
         if self._file:
             os.fsync(self._file.fileno())
-        else:
+        elif len(self._pieces) > self._uploaded:
             self._upload()
 
     def _upload(self) -> None:
-        write_atomically(self._path, b"".join(self._pieces), durable=True)
-        self._uploaded = time.monotonic()
+        self._uploaded = len(self._pieces)
+        write_atomically(self._path, b"".join(self._pieces[: self._uploaded]), durable=True)
 
 
 class Log(GrowingFile):

@@ -2,8 +2,10 @@
 
 import collections
 import contextlib
+import dataclasses
+import functools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 
 import jax
 from etils import epath
@@ -14,25 +16,31 @@ from medseg_jax import cluster
 from medseg_jax.console import progress_bar, say
 from medseg_jax.data.loader import plan_batches, read_batches
 from medseg_jax.data.splits import Splits
-from medseg_jax.devices import data_mesh
+from medseg_jax.data.threads import PREFETCH_THREADS, in_threads
+from medseg_jax.devices import data_mesh, split_batch, wait_on_cpu
 from medseg_jax.errors import Interrupted, UserError
-from medseg_jax.evaluator import first_prompts, score
+from medseg_jax.evaluator import Scoring, first_prompts
 from medseg_jax.metrics import summarise
-from medseg_jax.models.protocol import Model
+from medseg_jax.models.protocol import Arrays, Batch, Model
 from medseg_jax.saved_model import read_saved_model, save_model
 from medseg_jax.segmenter import Segmenter
 from medseg_jax.settings import Recipe
 from medseg_jax.training.checkpoints import Checkpoints, EarlyStopping, restore
 from medseg_jax.training.history import Line
 from medseg_jax.training.journal import Journal, RunJournal
+from medseg_jax.training.milestones import SCORING_STEPS, Milestone, Milestones
 from medseg_jax.training.optimizer import make_optimizer
 from medseg_jax.training.recorder import NotFinite, StepRecorder
 from medseg_jax.training.run import Run
+from medseg_jax.training.saver import Saver, Snapshot
 from medseg_jax.training.signals import DeferredSignals
 from medseg_jax.training.trainer import Trainer, accumulation_steps
+from medseg_nn.masks import Tree
 
 _SMOOTHING_STEPS = 20
 _NAMED_IMAGES = 8
+# Of a validation's logits that may wait on the devices to be measured.
+_BACKLOG_BYTES = 2**28
 
 
 class Loop:
@@ -51,8 +59,8 @@ class Loop:
         accumulation = accumulation_steps(settings, mesh.size)
         self.trainer = Trainer(model, optimizer, recipe.seed, mesh, accumulation, settings.sharding)
         self.segmenter = Segmenter(model, recipe, {})  # It gets weights only while it works.
-        self.stopping = EarlyStopping()
-        self._recent: collections.deque[Line] = collections.deque(maxlen=_SMOOTHING_STEPS)
+        self.stopping, self._saved_step = EarlyStopping(), 0
+        self._recent: collections.deque[Line] = collections.deque(maxlen=_SMOOTHING_STEPS + SCORING_STEPS)
 
     def finish(self) -> None:
         """Train to the end, and leave the best and the last model in the run."""
@@ -60,10 +68,12 @@ class Loop:
         done, ending = int(self.trainer.state.step), None
         if not done:
             cluster.from_leader(lambda: self.run.allow_fresh_start(self.recipe))
+        elif done == self.stopping.best_step:  # A crash may have come between a checkpoint and its model.
+            self._save_model(self.run.best_model)
         if done < self.total_steps and not self.stopping.stopped:
             say(f"Resuming after step {done}." if done else "Compiling the training step.")
-            with Checkpoints(self.run.checkpoints, done, self.stopping.best_step) as checkpoints:
-                ending = self._train(done, checkpoints)
+            ending = self._train(done)
+            cluster.gather(None)  # A launcher may end the leader, which is saving, once another has left.
         if not isinstance(ending, Interrupted):
             self._save_model(self.run.last_model)
         if ending:
@@ -78,49 +88,99 @@ class Loop:
         self.segmenter.variables = unflatten_dict(variables)
         return self.segmenter
 
-    def _train(self, done: int, checkpoints: Checkpoints) -> Exception | None:
-        """Returns what cut it short, once the state is on its way to the disk."""
-        settings = self.recipe.train
-        journal = RunJournal(self.run, done, settings.profile_steps) if cluster.is_leader() else Journal()
+    def _train(self, done: int) -> Exception | None:
+        """Returns what cut it short, once the state is on the disk.
 
-        def save(step: int) -> None:
-            cluster.from_leader(self.run.confirm_claim)
-            journal.flush()
-            checkpoints.save(step, self.trainer.state, self.stopping)
-
-        with (
-            contextlib.closing(journal),
-            DeferredSignals() as signals,
-            progress_bar() as bar,
-            StepRecorder(self._reporter(journal, bar, done)) as recorder,
-        ):
+        This thread only starts work on the devices. Others fetch batches, log, score and save.
+        """
+        with contextlib.ExitStack() as stack:
+            journal, saver = self._open_files(done, stack)
+            signals, bar = stack.enter_context(DeferredSignals()), stack.enter_context(progress_bar())
+            recorder = stack.enter_context(StepRecorder(self._reporter(journal, bar, done)))
+            milestones = Milestones(recorder, functools.partial(self._conclude, journal, saver))
+            batches = stack.enter_context(contextlib.closing(self._batches(done)))
+            self._saved_step = done
             try:
-                for step, (inputs, prompts) in enumerate(read_batches(self.plan[done:]), start=done + 1):
-                    recorder.record(step, self.trainer.step(self.model.batch(inputs, prompts)))
-                    last = step == self.total_steps
-                    if last or step % (self.epoch_steps * settings.validate_every_epochs) == 0:
-                        recorder.wait()
-                        self._end_epoch(step, journal)
-
-                    finished = last or self.stopping.stopped
-                    signal = signals.poll(now=finished)
-                    due = step % self.recipe.checkpoint.every_steps == 0 or step == self.stopping.best_step
-                    if finished or signal or due:
-                        recorder.wait()
-                        save(step)
-                    if finished or signal:
+                for step, batch in enumerate(batches, start=done + 1):
+                    recorder.record(step, self.trainer.step(batch))
+                    saver.raise_failure()
+                    signal = signals.poll(now=step == self.total_steps)
+                    self._after(step, milestones, is_last=bool(signal) or step == self.total_steps)
+                    if signal or self.stopping.stopped:
                         return Interrupted(step, signal) if signal else None
             except NotFinite as failure:
-                save(failure.step - 1)
+                last_good = failure.step - 1
+                milestones.conclude_up_to(last_good)
+                self._conclude(journal, saver, Milestone(last_good, self.trainer.snapshot(), must_save=True))
                 return self._explain(failure)
         return None
+
+    def _open_files(self, done: int, stack: contextlib.ExitStack) -> tuple[Journal, Saver]:
+        if not cluster.is_leader():
+            return Journal(), stack.enter_context(Saver(flush=lambda: None, write=lambda _: None))
+        journal = RunJournal(self.run, done, self.recipe.train.profile_steps)
+        stack.callback(journal.close)
+        checkpoints = stack.enter_context(contextlib.closing(Checkpoints(self.run.checkpoints)))
+
+        def flush() -> None:
+            self.run.confirm_claim()
+            journal.flush()
+
+        def write(snapshot: Snapshot) -> None:
+            state = jax.device_get(snapshot.state)
+            checkpoints.save(state, snapshot.stopping)
+            if snapshot.step == snapshot.stopping.best_step:
+                trained = {"params": state.params, "batch_stats": state.batch_stats}
+                self._write_model(self.run.best_model, self.trainer.sharded_step.unpack(trained))
+
+        return journal, stack.enter_context(Saver(flush, write))
+
+    def _batches(self, done: int) -> Generator[Batch, None, None]:
+        def onto_devices(rows: tuple[Arrays, list[str]]) -> Batch:
+            return split_batch(self.model.batch(*rows), self.trainer.mesh)
+
+        return in_threads(onto_devices, read_batches(self.plan[done:]), PREFETCH_THREADS)
+
+    def _after(self, step: int, milestones: Milestones, is_last: bool) -> None:
+        settings, examples = self.recipe.train, self.splits["val"]
+        ends_epoch = (
+            step == self.total_steps or step % (self.epoch_steps * settings.validate_every_epochs) == 0
+        )
+        must_save = is_last or step % self.recipe.checkpoint.every_steps == 0
+        scoring = self._start_validation() if ends_epoch and examples else None
+        if ends_epoch or must_save:
+            milestones.add(Milestone(step, self.trainer.snapshot(), must_save, ends_epoch, scoring))
+        # Only a score that may end the run is waited for, so that no step is taken beyond the end.
+        if is_last or (scoring and self.stopping.is_out_of_patience(self._epoch_of(step), settings.patience)):
+            milestones.conclude_up_to(step)
+        milestones.conclude_ripe(step)
+
+    def _start_validation(self) -> Scoring:
+        examples = self.splits["val"]
+        wait_on_cpu(self.trainer.state)
+        self.segmenter.variables = self.trainer.variables()
+        scoring = Scoring(self.segmenter, examples, [first_prompts(examples)], backlog_bytes=_BACKLOG_BYTES)
+        self.segmenter.variables = {}  # They may be a gathered copy.
+        return scoring
+
+    def _conclude(self, journal: Journal, saver: Saver, milestone: Milestone) -> None:
+        step = milestone.step
+        if milestone.ends_epoch:
+            self._end_epoch(step, milestone.scoring, journal)
+        is_due = milestone.must_save or self.stopping.stopped or step == self.stopping.best_step
+        if is_due and step > self._saved_step:
+            saver.submit(Snapshot(step, milestone.state, dataclasses.replace(self.stopping)))
+            self._saved_step = step
+
+    def _epoch_of(self, step: int) -> int:
+        return -(-step // self.epoch_steps)
 
     def _explain(self, failure: NotFinite) -> UserError:
         names = [example.case.name for example, _ in self.plan[failure.step - 1] or ()]
         more = f" and {len(names) - _NAMED_IMAGES} more" if len(names) > _NAMED_IMAGES else ""
         return UserError(
             f"The {failure.quantity} is not finite at step {failure.step}, in epoch "
-            f"{-(-failure.step // self.epoch_steps)}, on {', '.join(names[:_NAMED_IMAGES])}{more}. The state "
+            f"{self._epoch_of(failure.step)}, on {', '.join(names[:_NAMED_IMAGES])}{more}. The state "
             f"before that step is saved. Start a new run with --init {self.run.last_model} and a lower "
             "train.learning_rate."
         )
@@ -131,33 +191,34 @@ class Loop:
         def report(line: Line) -> None:
             journal.step(line)
             self._recent.append(line)
-            bar.update(task, completed=line["step"], status=self._status())
+            bar.update(task, completed=line["step"], status=self._status(line["step"]))
 
         return report
 
-    def _status(self) -> str:
-        loss = statistics.fmean(line["loss"] for line in self._recent)
-        speed = self.recipe.train.batch_size / statistics.median(line["seconds"] for line in self._recent)
+    def _status(self, step: int) -> str:
+        lines = [line for line in self._recent.copy() if line["step"] <= step][-_SMOOTHING_STEPS:]
+        loss = statistics.fmean(line["loss"] for line in lines)
+        speed = self.recipe.train.batch_size / statistics.median(line["seconds"] for line in lines)
         return f"loss {loss:.4f}, {speed:.{1 if speed >= 1 else 3}f} images/s"
 
-    def _end_epoch(self, step: int, journal: Journal) -> None:
-        epoch, examples = -(-step // self.epoch_steps), self.splits["val"]
-        message, is_best = f"Epoch {epoch}/{-(-self.total_steps // self.epoch_steps)}: {self._status()}", True
-        if examples:
-            self.segmenter.variables = self.trainer.variables()
-            monitor = self.recipe.train.monitor
-            metrics = summarise(score(self.segmenter, examples, first_prompts(examples)))
-            self.segmenter.variables = {}  # They may be a gathered copy.
+    def _end_epoch(self, step: int, scoring: Scoring | None, journal: Journal) -> None:
+        epoch, settings = self._epoch_of(step), self.recipe.train
+        message = f"Epoch {epoch}/{self._epoch_of(self.total_steps)}: {self._status(step)}"
+        if scoring:
+            metrics, monitor = summarise(scoring.scores()[0]), settings.monitor
             journal.validation({"step": step, "epoch": epoch, **metrics})
-            is_best = self.stopping.update(epoch, step, metrics[monitor], self.recipe.train.patience)
+            is_best = self.stopping.update(epoch, step, metrics[monitor], settings.patience)
             message += f", validation {monitor} {metrics[monitor]:.4f}{' (best)' if is_best else ''}"
-        if is_best:
-            self._save_model(self.run.best_model)
+        else:
+            self.stopping.best_epoch, self.stopping.best_step = epoch, step
         say(message)
         if self.stopping.stopped:
             say(f"Stopping early: nothing has beaten epoch {self.stopping.best_epoch}.")
 
     def _save_model(self, folder: epath.Path) -> None:
         trained = self.trainer.trained()
-        cluster.from_leader(self.run.confirm_claim)
-        cluster.from_leader(lambda: save_model(folder, self.model, self.recipe, trained, self.seen))
+        cluster.from_leader(lambda: self._write_model(folder, trained))
+
+    def _write_model(self, folder: epath.Path, trained: Tree) -> None:
+        self.run.confirm_claim()
+        save_model(folder, self.model, self.recipe, trained, self.seen)

@@ -10,7 +10,8 @@ import jax
 
 from medseg_jax.training.history import Line
 
-_STEPS_IN_FLIGHT = 2
+# The devices have this much work queued, which covers a pause of the host.
+STEPS_IN_FLIGHT = 4
 
 
 class NotFinite(Exception):
@@ -23,8 +24,9 @@ class StepRecorder:
 
     def __init__(self, on_step: Callable[[Line], None]) -> None:
         self._on_step, self._thread = on_step, ThreadPoolExecutor(1)
-        self._pending: collections.deque[Future[None]] = collections.deque()
+        self._pending: collections.deque[tuple[int, Future[None]]] = collections.deque()
         self._previous, self._failed = time.perf_counter(), False
+        self.logged_step = 0
 
     def __enter__(self) -> "StepRecorder":
         return self
@@ -35,13 +37,13 @@ class StepRecorder:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     def record(self, step: int, metrics: Mapping[str, jax.Array]) -> None:
-        self._pending.append(self._thread.submit(self._note, step, metrics))
-        self.wait(_STEPS_IN_FLIGHT)
+        self._pending.append((step, self._thread.submit(self._note, step, metrics)))
+        self.wait(step - STEPS_IN_FLIGHT)
 
-    def wait(self, but_for: int = 0) -> None:
-        """Return once the steps so far, `but_for` the last few, are logged and known to be finite."""
-        while len(self._pending) > but_for:
-            self._pending.popleft().result()
+    def wait(self, step: int) -> None:
+        """Return once the steps up to this one are logged and known to be finite."""
+        while self._pending and self._pending[0][0] <= step:
+            self._pending.popleft()[1].result()
 
     def _note(self, step: int, metrics: Mapping[str, jax.Array]) -> None:
         values, now = {name: float(value) for name, value in metrics.items()}, time.perf_counter()
@@ -51,4 +53,4 @@ class StepRecorder:
         if not all(map(math.isfinite, values.values())):
             raise NotFinite(step, "gradient" if math.isfinite(values["loss"]) else "loss")
         self._on_step({"step": step, **values, "seconds": round(now - self._previous, 6)})
-        self._previous, self._failed = now, False
+        self._previous, self._failed, self.logged_step = now, False, step

@@ -10,7 +10,7 @@ import optax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from medseg_jax import allocator, cluster, devices
-from medseg_jax.devices import AXIS
+from medseg_jax.devices import AXIS, wait_on_cpu
 from medseg_jax.errors import UserError
 from medseg_jax.models.precision import compact
 from medseg_jax.models.protocol import Batch, Model
@@ -78,8 +78,8 @@ class ShardedStep:
         self.state_shapes = jax.eval_shape(create, *jax.eval_shape(self.pack, *trained))
         self.state_shardings = shardings_for(self.state_shapes, mesh, sharding)
         self.frozen_shardings = shardings_for(self.frozen_shapes, mesh, sharding)
-        self.whole, rows = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec(AXIS))
-        self.shardings = (self.state_shardings, self.frozen_shardings, rows, self.whole, self.whole)
+        self.whole, self.rows = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec(AXIS))
+        self.shardings = (self.state_shardings, self.frozen_shardings, self.rows, self.whole, self.whole)
         outputs = (self.state_shardings, self.whole, self.whole)
         self.create = jax.jit(create, out_shardings=self.state_shardings)
         self.jitted = devices.jit_on(mesh, model.dtype, step, donate_argnums=0, out_shardings=outputs)
@@ -95,7 +95,7 @@ class ShardedStep:
         }
 
     def pack_state(self, plain: TrainState) -> TrainState:
-        """A state of plain trees on the host, packed and on its devices."""
+        """From a state of plain trees, on the host."""
 
         def names(path: jax.tree_util.KeyPath) -> tuple[str, ...]:
             return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
@@ -104,8 +104,7 @@ class ShardedStep:
             return (self._statistics if path[0] == "batch_stats" else self._parameters).assemble(path, leaves)
 
         leaves = {names(path): leaf for path, leaf in jax.tree.leaves_with_path(plain)}
-        packed = jax.tree.map_with_path(lambda path, _: assemble(names(path)), self.state_shapes)
-        return place(packed, self.state_shardings)
+        return jax.tree.map_with_path(lambda path, _: assemble(names(path)), self.state_shapes)
 
     def trace(self, batch: Batch) -> jax.stages.Traced:
         """The step for batches of this shape, ready to be lowered for any platform."""
@@ -124,6 +123,10 @@ def split_variables(variables: Tree, model: Model) -> tuple[Tree, Tree, Tree]:
     """The parameters that train, the batch statistics, and the frozen parameters."""
     trainable, frozen = partition(compact(variables, model)["params"], model.trainable_mask())
     return trainable, variables["batch_stats"], frozen
+
+
+def _copy_state(state: TrainState) -> TrainState:
+    return jax.tree.map(jnp.copy, state)
 
 
 class Trainer:
@@ -146,27 +149,31 @@ class Trainer:
         self._seed, self._finite = place((np.array(seed, np.int32), np.array(True)), (whole, whole))
         self.compiled: jax.stages.Compiled | None = None
         self._unpack = jax.jit(self.sharded_step.unpack)
+        self._copy = jax.jit(_copy_state, out_shardings=whole)
 
     def step(self, batch: Batch) -> dict[str, jax.Array]:
         """Start a step on this process's rows of a batch, and return its metrics without waiting for them.
 
-        All batches have one shape.
+        All batches have one shape. They may already be split over the mesh.
         """
-        batch = devices.split_batch(batch, self.mesh)
+        if any(getattr(x, "sharding", None) != self.sharded_step.rows for x in jax.tree.leaves(batch)):
+            batch = devices.split_batch(batch, self.mesh)
         if self.compiled is None:
             self.compiled = self.sharded_step.compile(batch)
             allocator.expect_temporaries(getattr(self.compiled.memory_analysis(), "temp_size_in_bytes", 0))
             cluster.gather(None)  # A collective gives up on a process that is still compiling.
-        if jax.default_backend() == "cpu":
-            # There, each queued step would hold its own gigabytes of temporaries.
-            jax.block_until_ready(self.state)
+        wait_on_cpu(self.state)
         self.state, metrics, self._finite = self.compiled(
             self.state, self.frozen, batch, self._seed, self._finite
         )
         return metrics
 
+    def snapshot(self) -> TrainState:
+        """A whole copy of the state, which the next step does not donate. A collective; it does not wait."""
+        return self._copy(self.state)
+
     def trained(self) -> Tree:
-        """Whole, on this process's devices, until the next step. All processes must ask."""
+        """A whole copy as plain trees, on this process's devices. A collective."""
         trained = {"params": self.state.params, "batch_stats": self.state.batch_stats}
         return self._unpack(on_own_devices(trained, self.mesh, devices.local_mesh()))
 

@@ -16,6 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from medseg_jax.cli.failures import explain
 from medseg_jax.saved_model import read_saved_model
+from medseg_jax.training import milestones
 from tests.medseg_jax.runs import assert_same_run, before_step, losses
 
 
@@ -77,11 +78,12 @@ def test_a_full_disk_loses_nothing(medseg, train_command, trained_run, small_dis
     command = [*train_command, f"--set=checkpoint.every_steps={step}", "--out", run]
 
     def fill(_):
-        while not (run / "checkpoints/8").exists():
+        while not (run / "model/model.json").exists():
             time.sleep(0.01)
         filler.write_bytes(bytes(shutil.disk_usage(small_disk).free - room))
 
     with monkeypatch.context() as patch:
+        patch.setattr(milestones, "SCORING_STEPS", 1)  # The first epoch is being saved by then.
         before_step(patch, step, fill)
         message = medseg(*command, fails=True)
     assert f"The disk that holds {run}" in message and "is full" in message
