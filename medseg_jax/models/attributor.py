@@ -14,7 +14,7 @@ from PIL import Image
 
 from conversion import ClipInputs, clip_inputs
 from medseg_jax.array_cache import ArrayCache, fingerprint
-from medseg_jax.devices import compute_dtype
+from medseg_jax.devices import compute_dtype, in_precision
 from medseg_jax.errors import UserError
 from medseg_jax.models.bases import digest_parameters, load_base
 from medseg_jax.models.initial import initial_variables
@@ -134,12 +134,13 @@ class Attributor:
         noise_seed = int(fingerprint(self._recipe.seed, square, clip.tokenizer(prompt))[:7], 16)
         keys = jax.random.key(noise_seed)[None]
         features, text = self._features[image], self._embed(prompt)
-        return m2ib_from_features(
+        return in_precision(clip.module.dtype, m2ib_from_features)(
             clip.module, clip.variables, features, text, keys=keys, **bottleneck._asdict()
         )
 
     def _rollout(self, square: np.ndarray) -> jax.Array:
-        return attention_rollout(self.clip.module, self.clip.variables, self._pixels(square))
+        module, variables = self.clip.module, self.clip.variables
+        return in_precision(module.dtype, attention_rollout)(module, variables, self._pixels(square))
 
     def _embed_uncached(self, prompt: str) -> jax.Array:
         ids = self.clip.tokenizer(prompt)
@@ -179,4 +180,4 @@ class Attributor:
 
 @functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="layer")
 def _apply(clip: Clip, method: str, variables: Tree, *arguments: Any, **options: Any) -> Any:
-    return clip.apply(variables, *arguments, **options, method=method)
+    return in_precision(clip.dtype, clip.apply)(variables, *arguments, **options, method=method)

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
+from medseg_jax.devices import in_precision
 from medseg_jax.models.tokenizers import PromptTokenizer
 from medseg_nn import Bert
 from medseg_nn.masks import Tree
@@ -35,7 +36,7 @@ class PromptEncoder:
 
     def __init__(self, module: Bert, params: Tree, tokenizer: PromptTokenizer) -> None:
         self.module, self.params, self.tokenizer = module, params, tokenizer
-        self._apply = jax.jit(functools.partial(_apply_to_words, module))
+        self._apply = jax.jit(in_precision(module.dtype, functools.partial(_apply_to_words, module)))
         self._spans: dict[str, tuple[int, int]] = {}
         self._length = self.tokenizer.bucket(1)
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
