@@ -1,11 +1,13 @@
 """What our TFDS builders share."""
 
-from collections.abc import Iterable, Iterator
+import contextlib
+import os
+from collections.abc import Iterable
 from typing import Any
 
 import tensorflow_datasets as tfds
+from array_record.python.array_record_module import ArrayRecordWriter
 from etils import epath
-from tensorflow_datasets.core import file_adapters
 
 _FORMAT = tfds.core.FileFormat.ARRAY_RECORD
 
@@ -26,6 +28,10 @@ class OfflineBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  
             builder=self, features=tfds.features.FeaturesDict(features), disable_shuffling=True, **details
         )
 
+    def writer_options(self) -> str:
+        """ArrayRecord's. These are the ones that TFDS uses: each record is compressed by itself."""
+        return "group_size:1"
+
     def write(self) -> None:
         """Whole or not at all, and a record at a time.
 
@@ -43,14 +49,11 @@ class OfflineBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  
         template = tfds.core.ShardedFileTemplate(
             data_dir=self.data_path, dataset_name=self.name, split=name, filetype_suffix=_FORMAT.file_suffix
         )
+        path = folder / template.sharded_filepath(shard_index=0, num_shards=1).name
         sizes = []
-
-        def records() -> Iterator[tuple[int, bytes]]:
-            for key, example in examples:
+        with contextlib.closing(ArrayRecordWriter(os.fspath(path), self.writer_options())) as writer:
+            for _, example in examples:
                 record = self.info.features.serialize_example(example)
                 sizes.append(len(record))
-                yield key, record
-
-        path = folder / template.sharded_filepath(shard_index=0, num_shards=1).name
-        file_adapters.ArrayRecordFileAdapter.write_examples(path, records())
+                writer.write(record)
         return tfds.core.SplitInfo(name, [len(sizes)], sum(sizes), template)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ import tensorflow_datasets as tfds
 from etils import epath
 from jaxtyping import Bool
 from PIL import Image
+from tensorflow_datasets.proto import tf_example_pb2
 
 from medseg_jax import cache, cluster
 from medseg_jax.array_cache import fingerprint
@@ -24,6 +26,8 @@ from medseg_jax.files import is_local
 from medseg_jax.models.protocol import Arrays, Preprocessing
 
 _SPLIT = "cases"
+# Unpacking would be most of a read. Larger images go to slower models, and would fill the cache.
+_LARGEST_UNCOMPRESSED_BYTES = 2**20
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -33,16 +37,13 @@ class Example:
     case: Case
     image_digest: str
     truth_digest: str
-    store: Sequence[dict[str, Any]]
+    store: "Store"
     row: int
 
     def read(self) -> tuple[Arrays, "PackedMask"]:
         """The model's inputs with the resized `mask`, and the truth at the image's own size."""
-        record = self.store[self.row]
-        arrays = record["arrays"] | {"bottleneck": np.array(self.case.bottleneck, np.float64)}
-        height, width = map(int, record["shape"])
-        spacing = tuple(np.frombuffer(record["spacing"], np.float64).tolist())
-        return arrays, PackedMask(record["truth"], height, width, spacing or None)
+        arrays, truth = self.store[self.row]
+        return {**arrays, "bottleneck": np.array(self.case.bottleneck, np.float64)}, truth
 
     def has_truth(self) -> bool:
         """Whether anything is left of its mask at the model's size."""
@@ -67,6 +68,30 @@ class PackedMask:
         return np.unpackbits(bits, count=self.height * self.width).reshape(self.height, self.width).view(bool)
 
 
+class Store:
+    """Reads what `PreparedCases` wrote. TFDS's own decoding would hold the GIL three times as long."""
+
+    def __init__(self, records: Sequence[bytes], preprocessing: Preprocessing) -> None:
+        self._records, self._layout = records, preprocessing.layout()
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __getitem__(self, row: int) -> tuple[Arrays, PackedMask]:
+        features = tf_example_pb2.Example.FromString(self._records[row]).features.feature
+
+        def content(name: str) -> bytes:
+            return features[name].bytes_list.value[0]
+
+        arrays = {
+            name: np.frombuffer(content(f"arrays/{name}"), dtype).reshape(shape)
+            for name, (shape, dtype) in self._layout.items()
+        }
+        height, width = features["shape"].int64_list.value
+        spacing = tuple(np.frombuffer(content("spacing"), np.float64).tolist())
+        return arrays, PackedMask(content("truth"), height, width, spacing or None)
+
+
 class PreparedCases(OfflineBuilder, skip_registration=True):  # type: ignore[call-arg]
     """Prompts and splits stay outside, so changing them prepares nothing again."""
 
@@ -77,6 +102,11 @@ class PreparedCases(OfflineBuilder, skip_registration=True):  # type: ignore[cal
     def __init__(self, cases: Sequence[Case], preprocessing: Preprocessing, data_dir: epath.Path) -> None:
         self._cases, self._preprocessing = cases, preprocessing
         super().__init__(data_dir)
+
+    def writer_options(self) -> str:
+        layout = self._preprocessing.layout().values()
+        size = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in layout)
+        return super().writer_options() + (",uncompressed" if size <= _LARGEST_UNCOMPRESSED_BYTES else "")
 
     def _info(self) -> tfds.core.DatasetInfo:
         arrays = {
@@ -115,7 +145,7 @@ def prepare(cases: Sequence[Case], preprocessing: Preprocessing) -> list[Example
 
 def _open_store(
     cases: Sequence[Case], preprocessing: Preprocessing, digests: Sequence[tuple[str, str]]
-) -> Sequence[dict[str, Any]]:
+) -> Store:
     key = fingerprint(preprocessing, digests)
     folder = cache.claim(f"data-{key}")
     # Jobs that start together, as in a sweep, wait for the first one's result.
@@ -124,4 +154,5 @@ def _open_store(
         if not builder.is_prepared():
             builder.write()
             cache.trim()
-    return builder.as_data_source(_SPLIT)
+    records = builder.as_data_source(_SPLIT, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES)
+    return Store(records, preprocessing)
