@@ -129,8 +129,9 @@ def _backward_to_low_rank(rank: int, dy: Array, base: Array, low: Array, factors
             columns = span(stretch * (tiles // stretches) + step, width, outputs)
             dy = load(dy_ref, rows, columns)
             dgamma = dy * load(base_ref, rows, columns)
-            dup = product(low_gamma.T, dgamma, dtype) + product(low_beta.T, dy, dtype)
-            store(dup_ref, dup, row_tile, ranks, columns)
+            # Warps share a product by its rows, so the longer side goes there.
+            dup = product(dgamma.T, low_gamma, dtype) + product(dy.T, low_beta, dtype)
+            store(dup_ref, dup.T, row_tile, ranks, columns)
             b_gamma, b_beta = _halves(load(factors_ref, ranks, columns.shifted(inputs)).T, rank)
             return dlow + product(dgamma, b_gamma, dtype) + product(dy, b_beta, dtype)
 
@@ -163,10 +164,15 @@ def _backward_to_input(
             return dx + product(dy + dy * gamma, load(kernel_ref, columns, inner).T, dtype)
 
         dx = jax.lax.fori_loop(0, pl.cdiv(outputs, depth), accumulate, jnp.zeros((_ROWS, width), jnp.float32))
-        parts = [load(dlow_ref, stretch, rows, ranks).astype(jnp.float32) for stretch in range(stretches)]
-        dlow = sum(parts[1:], parts[0])
+        dlow = jax.lax.fori_loop(
+            0,
+            stretches,
+            lambda stretch, total: total + load(dlow_ref, stretch, rows, ranks),
+            jnp.zeros(low_gamma.shape, jnp.float32),
+        )
         store(dx_ref, dx + product(dlow, load(factors_ref, ranks, columns), dtype), rows, columns)
-        store(ddown_ref, product(dlow.T, load(x_ref, rows, columns), dtype), pl.program_id(1), ranks, columns)
+        ddown = product(load(x_ref, rows, columns).T, dlow, dtype)
+        store(ddown_ref, ddown.T, pl.program_id(1), ranks, columns)
 
     grid = pl.cdiv(inputs, width), pl.cdiv(count, _ROWS)
     results = tuple(jax.ShapeDtypeStruct(shape, dtype) for shape in (x.shape, (grid[1], 2 * rank, inputs)))

@@ -17,6 +17,8 @@ from jaxtyping import Array, Bool, Float, Int
 Ref = Any
 # Tensor cores take no shorter side.
 SMALLEST_SIDE = 16
+# Along the second and third axes of a CUDA grid.
+_MOST_PROGRAMS = 2**16 - 1
 
 
 class Axis(NamedTuple):
@@ -84,6 +86,8 @@ def launch(
 
     Off an NVIDIA GPU, Pallas's interpreter runs it, which is slow and meant for tests.
     """
+    if max(grid[1:]) > _MOST_PROGRAMS:
+        raise NotImplementedError(f"A GPU cannot launch a grid of {grid}.")
     call = functools.partial(
         pl.pallas_call,
         kernel,

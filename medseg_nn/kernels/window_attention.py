@@ -61,12 +61,14 @@ class _Window:
         self.paddings = [load(paddings_ref, index, self.channels).astype(self.dtype) for index in range(3)]
         self.scale = scales_ref[self.head]
 
-        self.tokens, regions = self._locate(form.windows)
-        self.bias = load(bias_ref, self.head, self.slots, self.slots)
-        if form.windows.shift:
-            self.bias += jnp.where(regions[:, None] != regions[None], form.penalty, 0.0)
-        if self.slots.valid is not None:
-            self.bias = jnp.where(self.slots.valid[None], self.bias, _EXCLUDED)
+        self.tokens, self.regions = self._locate(form.windows)
+        self.bias_ref = bias_ref
+
+    def bias(self) -> Float[Array, "t t"]:
+        bias = load(self.bias_ref, self.head, self.slots, self.slots)
+        if self.form.windows.shift:
+            bias += jnp.where(self.regions[:, None] != self.regions[None], self.form.penalty, 0.0)
+        return bias if self.slots.valid is None else jnp.where(self.slots.valid[None], bias, _EXCLUDED)
 
     def _locate(self, windows: Windows) -> tuple[Axis, Array]:
         """As `Windows.split` and `Windows.regions`."""
@@ -77,9 +79,8 @@ class _Window:
         row, column = row % (down * size), column % (across * size)
         inside: Bool[Array, "t"] = (row < windows.height) & (column < windows.width)
         inside &= self.slots.index < size**2
-        return Axis(
-            jnp.where(inside, row * windows.width + column, windows.height * windows.width), inside
-        ), regions
+        tokens = jnp.where(inside, row * windows.width + column, windows.height * windows.width)
+        return Axis(tokens, inside), regions
 
     def each_image(self, body: Callable[[Array, Any], Any], start: Any) -> Any:
         count = math.gcd(self.map_refs[0].shape[0], _IMAGES_PER_PROGRAM)
@@ -98,12 +99,14 @@ class _Window:
         x = x.astype(jnp.float32)
         inverse = jax.lax.rsqrt(jnp.maximum((x * x).sum(1), 1e-24))[:, None]
         unit = x * inverse
-        return unit.astype(
-            self.dtype
-        ), lambda dunit: inverse * (dunit - unit * (dunit * unit).sum(1)[:, None])
 
-    def weights(self, similarity: Float[Array, "t t"]) -> Float[Array, "t t"]:
-        scores = similarity * self.scale + self.bias
+        def pull_back(dunit: Array) -> Array:
+            return inverse * (dunit - unit * (dunit * unit).sum(1)[:, None])
+
+        return unit.astype(self.dtype), pull_back
+
+    def weights(self, similarity: Float[Array, "t t"], bias: Float[Array, "t t"]) -> Float[Array, "t t"]:
+        scores = similarity * self.scale + bias
         weights = jnp.exp(scores - scores.max(1)[:, None])
         return weights * (1 / weights.sum(1))[:, None]
 
@@ -118,11 +121,12 @@ def _grid(form: _Form, maps: _Arrays, parameters: _Arrays) -> tuple[int, int, in
 def _attend(form: _Form, maps: _Arrays, parameters: _Arrays) -> Array:
     def body(refs: Any, result_ref: Ref) -> None:
         window = _Window(form, refs)
+        bias = window.bias()
 
         def attend(image: Array, _: None) -> None:
             query, key, value = window.read(image)
             similarity = product(window.normalise(query)[0], window.normalise(key)[0].T, window.dtype)
-            attended = product(window.weights(similarity), value, window.dtype)
+            attended = product(window.weights(similarity, bias), value, window.dtype)
             store(result_ref, attended, image, window.tokens, window.channels)
 
         window.each_image(attend, None)
@@ -152,16 +156,17 @@ def _attend_backward(form: _Form, kept: Any, dresult: Array) -> tuple[_Arrays, _
             (query, to_query), (key, to_key) = window.normalise(query), window.normalise(key)
             dattended = load(refs[2], image, window.tokens, window.channels)
             similarity = product(query, key.T, dtype)
-            weights, dweights = window.weights(similarity), product(dattended, value.T, dtype)
+            weights = window.weights(similarity, window.bias())  # Held across images, the bias would spill.
+            dvalue = product(weights.astype(dtype).T, dattended, dtype)
+            store(dmap_refs[2], dvalue, image, window.tokens, window.channels)
+            dweights = product(dattended, value.T, dtype)
             dscores = weights * (dweights - (weights * dweights).sum(1)[:, None])
             dsimilarity = (dscores * window.scale).astype(dtype)
-            gradients = (
-                to_query(product(dsimilarity, key, dtype)),
-                to_key(product(dsimilarity.T, query, dtype)),
-                product(weights.astype(dtype).T, dattended, dtype),
-            )
-            for ref, gradient in zip(dmap_refs, gradients, strict=True):
-                store(ref, gradient, image, window.tokens, window.channels)
+            dquery = to_query(product(dsimilarity, key, dtype))
+            store(dmap_refs[0], dquery, image, window.tokens, window.channels)
+            dkey = to_key(product(dsimilarity.T, query, dtype))
+            store(dmap_refs[1], dkey, image, window.tokens, window.channels)
+            gradients = dquery, dkey, dvalue
             if not trains:
                 return sums
             inside = window.tokens.valid[:, None]  # type: ignore[index]
@@ -170,13 +175,11 @@ def _attend_backward(form: _Form, kept: Any, dresult: Array) -> tuple[_Arrays, _
             return tuple(total + term for total, term in zip(sums, terms, strict=True))
 
         slots, channels = window.slots, window.channels
-        shapes = [window.bias.shape, slots.index.shape, *[channels.index.shape] * 3] if trains else []
+        shapes = [slots.index.shape * 2, slots.index.shape, *[channels.index.shape] * 3] if trains else []
         sums = window.each_image(differentiate, tuple(jnp.zeros(shape, jnp.float32) for shape in shapes))
         if trains:
-            (dpaddings_ref, dbias_ref, dscales_ref), part = (
-                partial_refs,
-                window.number * groups + window.group,
-            )
+            dpaddings_ref, dbias_ref, dscales_ref = partial_refs
+            part = window.number * groups + window.group
             store(dbias_ref, sums[0], part, window.head, slots, slots)
             dscales_ref[part, window.head] = sums[1].sum()
             for index, dpadding in enumerate(sums[2:]):
