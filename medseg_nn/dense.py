@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 from medseg_nn.kernels import Backend, unless_refused
 from medseg_nn.parameters import parameter
 from medseg_nn.per_device import per_device
-from medseg_nn.products import thin_product
+from medseg_nn.products import fence_on_gpu, thin_product
 
 ADAPTER_NAMES = ("l3", "lora")
 
@@ -89,7 +89,13 @@ class LoRAFactors(nn.Module):
         kaiming = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
         a = parameter(self, "a", kaiming, (x.shape[-1], self.adapter.rank))
         b = parameter(self, "b", nn.initializers.zeros, (self.adapter.rank, base.features))
-        return base(x) + thin_product(thin_product(x, a.astype(x.dtype)), b.astype(x.dtype))
+        return base(x) + _low_rank(x, a.astype(x.dtype), b.astype(x.dtype))
+
+
+@jax.jit
+def _low_rank(x: Float[Array, "n i"], a: Float[Array, "i r"], b: Float[Array, "r o"]) -> Float[Array, "n o"]:
+    # XLA would append a factor to the base's matrix in every step, at a width that suits no tensor core.
+    return fence_on_gpu(thin_product(thin_product(fence_on_gpu(x), a), b))
 
 
 class AdaptedDense(nn.Module):

@@ -15,6 +15,15 @@ from jaxtyping import Array, Float
 _Pair = tuple[Array, Array]
 
 
+def fence_on_gpu(x: Float[Array, "*batch c"]) -> Float[Array, "*batch c"]:
+    """`x`. On a GPU it and its gradient are written out as rows, and no product is fused or merged across."""
+
+    def as_rows(x: Array) -> Array:
+        return optimization_barrier(x.reshape(-1, x.shape[-1])).reshape(x.shape)
+
+    return jax.lax.platform_dependent(x, cuda=as_rows, default=lambda x: x)
+
+
 def thin_product(x: Float[Array, "n i"], matrix: Float[Array, "i o"]) -> Float[Array, "n o"]:
     """`x @ matrix` for many rows, where `i` or `o` is small."""
     return small_left_product(x, matrix, None) if x.shape[1] <= matrix.shape[1] else _narrowing(x, matrix)

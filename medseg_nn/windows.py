@@ -8,17 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-
-def _in_memory(x: Float[Array, "*batch c"]) -> Float[Array, "*batch c"]:
-    """On a GPU, `x` and its gradient are written out as rows of tokens.
-
-    XLA would fuse the heads' transposition into a projection, and then find no tiling for a side such as 7.
-    """
-
-    def as_rows(x: Array) -> Array:
-        return jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1])).reshape(x.shape)
-
-    return jax.lax.platform_dependent(x, cuda=as_rows, default=lambda x: x)
+from medseg_nn.products import fence_on_gpu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +29,9 @@ class Windows:
         """Cut a map into windows, with the token `padding` wherever it falls short."""
         (rows, columns), size = self.grid, self.size
         margins = ((0, rows * size - self.height), (0, columns * size - self.width))
-        x, inside = _in_memory(x), np.pad(np.ones((self.height, self.width), bool), margins)
+        # XLA would fuse the heads' transposition into a projection, and find no tiling for a side such as 7.
+        x = fence_on_gpu(x)
+        inside = np.pad(np.ones((self.height, self.width), bool), margins)
         if not inside.all():
             x = jnp.where(inside[..., None], jnp.pad(x, ((0, 0), *margins, (0, 0))), padding)
         if self.shift:
@@ -54,7 +46,7 @@ class Windows:
         x = x.reshape(len(x), rows * size, columns * size, -1)
         if self.shift:
             x = jnp.roll(x, (self.shift, self.shift), (1, 2))
-        return _in_memory(x[:, : self.height, : self.width])
+        return fence_on_gpu(x[:, : self.height, : self.width])
 
     def regions(self) -> Int[np.ndarray, "windows t"]:
         """Labels that differ between tokens which only the roll brought into one window."""

@@ -45,6 +45,7 @@ def info(
         raise UserError("A plan needs a recipe and a card, as in `medseg info l3seg --target a100`.")
     if target is not None:  # A login node has no driver, and a busy node's cards must be left alone.
         os.environ["JAX_PLATFORMS"] = "cpu"
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # XLA logs two minutes of compiling as an error.
 
     from medseg_jax.commands.info import describe_installation, describe_recipe
 

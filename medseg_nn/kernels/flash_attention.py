@@ -280,7 +280,7 @@ def _backward_to_keys(inputs: _Inputs) -> _Arrays:
             _write(ref, pieces, head, tiling.keys_of(tile))
 
     results = _like(inputs.key), _like(inputs.value)
-    return launch(body, "attention_to_keys", (tiling.key_tiles, heads), inputs, results, warps=4, stages=2)
+    return launch(body, "attention_to_keys", (tiling.key_tiles, heads), inputs, results, warps=4, stages=3)
 
 
 _attend.defvjp(_forward, _backward)

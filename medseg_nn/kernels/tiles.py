@@ -69,7 +69,9 @@ def _address(axes: Sequence[Axis | int | Array]) -> tuple[tuple[Any, ...], Array
 
 def product(x: Float[Array, "m k"], y: Float[Array, "k n"], dtype: jnp.dtype) -> Float[Array, "m n"]:
     """Of operands rounded to `dtype`, summed in float32."""
-    return jnp.dot(x.astype(dtype), y.astype(dtype), preferred_element_type=jnp.float32)
+    # A program that asks for the highest precision everywhere must not take 16 bits off the tensor cores.
+    precision = jax.lax.Precision.DEFAULT if jnp.dtype(dtype).itemsize == 2 else None
+    return jnp.dot(x.astype(dtype), y.astype(dtype), precision=precision, preferred_element_type=jnp.float32)
 
 
 def launch(
