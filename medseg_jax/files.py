@@ -5,11 +5,14 @@ import csv
 import io
 import json
 import os
+import posixpath
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from etils import epath
+from etils.epath.backend import fsspec_backend
 
 from medseg_jax.errors import UserError
 
@@ -36,17 +39,87 @@ def naming_errors(path: epath.Path) -> Iterator[None]:
 
 def write_atomically(path: epath.Path, content: bytes | str, durable: bool = False) -> None:
     """Readers find the old file or the new one, never a part. If `durable`, even after a power cut."""
+    content = content.encode() if isinstance(content, str) else content
+    if not is_local(path):  # An object appears only once its upload is whole.
+        with _uploading(path) as bucket:
+            bucket.pipe_file(os.fspath(path), content)
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with naming_errors(path):
-            partial.write_bytes(content.encode() if isinstance(content, str) else content)
-            if durable and is_local(path):
+            partial.write_bytes(content)
+            if durable:
                 with open(partial, "rb+") as file:
                     os.fsync(file.fileno())
             partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def move_folder(source: epath.Path, target: epath.Path) -> None:
+    """Within one disk or bucket, to a `target` whose parent need not exist."""
+    if is_local(source):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        source.rename(target)
+    else:  # `rename` insists on the parent, and a flat bucket has no empty folders.
+        _file_system(source).mv(os.fspath(source), os.fspath(target), recursive=True)
+
+
+@contextlib.contextmanager
+def staged_folder(target: epath.Path, last: str) -> Iterator[epath.Path]:
+    """An empty local folder for files, which become `target` unless the block fails.
+
+    A bucket cannot show several files at once, so there the one named `last` vouches for the others.
+    """
+    if is_local(target):
+        folder = target.with_name(f"incomplete.{uuid.uuid4().hex}")
+        folder.mkdir(parents=True)
+        try:
+            yield folder
+            folder.rename(target)
+        finally:
+            folder.rmtree(missing_ok=True)
+            if not any(target.parent.iterdir()):
+                target.parent.rmdir()
+    else:
+        with tempfile.TemporaryDirectory(prefix="medseg-") as scratch:
+            yield epath.Path(scratch)
+            with _uploading(target) as bucket:
+                for name in sorted(os.listdir(scratch), key=lambda name: name == last):
+                    bucket.put_file(os.path.join(scratch, name), os.fspath(target / name))
+
+
+def download(path: epath.Path, local: epath.Path) -> None:
+    _file_system(path).get_file(os.fspath(path), os.fspath(local))
+
+
+def size_of(folder: epath.Path) -> int:
+    """The bytes of all files below it. In a bucket that takes one listing."""
+    return sum(file["size"] for file in _file_system(folder).find(os.fspath(folder), detail=True).values())
+
+
+def versions_in(folder: epath.Path) -> dict[str, str]:
+    """For each of its own files, a token that changes with it. `iterdir` may repeat an old listing."""
+    found = _file_system(folder).find(os.fspath(folder), maxdepth=1, detail=True)
+    return {
+        posixpath.basename(path): f"{file['size']} {file.get('mtime')}"
+        for path, file in sorted(found.items())
+        if not path.endswith("/")  # Some tools mark a folder with an empty object.
+    }
+
+
+@contextlib.contextmanager
+def _uploading(path: epath.Path) -> Iterator[Any]:
+    try:
+        yield _file_system(path)
+    except FileNotFoundError as error:  # Its message is a bare URL.
+        raise UserError(f"The bucket of {path} does not exist. Check its name, or create it.") from error
+
+
+def _file_system(path: epath.Path) -> Any:
+    # The very one that `epath` uses, or the listings that it caches would go stale.
+    return fsspec_backend.fs(path)
 
 
 def write_json(path: epath.Path, content: Any) -> None:

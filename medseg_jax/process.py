@@ -7,7 +7,7 @@ import os
 import warnings
 
 from medseg_jax.allocator import keep_freed_memory
-from medseg_jax.cache import cache_root
+from medseg_jax.cache import local_root
 from medseg_jax.files import is_local
 
 _COMPILATION_CACHE_BYTES = 2 * 10**9
@@ -20,10 +20,13 @@ def configure() -> None:
     # Importing and tracing make millions of lasting objects, which the collector would keep searching.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ and is_local(cache_root()):
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = os.fspath(cache_root() / "compiled")
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = os.fspath(local_root() / "compiled")
         os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(_COMPILATION_CACHE_BYTES))
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+    if not is_local(os.environ["JAX_COMPILATION_CACHE_DIR"]):
+        # JAX would hand XLA a subfolder for its autotuning on GPUs, and XLA cannot open a bucket.
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES", "none")
     # TFDS and Orbax warn about their ordinary workings, and log tracebacks of errors that they also raise.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", "coroutine .* was never awaited")

@@ -16,6 +16,10 @@ _OUT_OF_MEMORY = (
     "them: a lower train.micro_batch_size, model.remat=true, or, on several devices, train.sharding=full. "
     "A new run can also lower train.batch_size or model.image_size."
 )
+_BUCKET_REFUSED = (
+    "A request to the bucket failed ({detail}). If this machine has no credentials, run "
+    "`gcloud auth application-default login`. Then run the command again."
+)
 _LOST_PROCESS = (
     "This process lost its connection to another of the job ({detail}). What was saved is intact. "
     "Run the same command to go on."
@@ -46,6 +50,8 @@ def explain(error: BaseException) -> str | None:
         return f"The disk{place} is full. What was saved is intact. Free space and run the command again."
     if isinstance(error, UserError | ConversionError | OSError):
         return str(error)
+    if type(error).__module__ == "gcsfs.retry":  # By name: importing it takes a second.
+        return _BUCKET_REFUSED.format(detail=detail)
     # Eager operations report the runtime's errors as ValueError.
     if isinstance(error, jax.errors.JaxRuntimeError | ValueError):
         if "RESOURCE_EXHAUSTED" in detail or "Out of memory" in detail:

@@ -1,11 +1,9 @@
 """`medseg data prepare`."""
 
 import contextlib
-import json
 import re
 import typing
 import unicodedata
-import uuid
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +11,6 @@ from etils import epath
 
 from medseg_jax.data.layouts import DataSet, read_cases, read_data_set
 from medseg_jax.data.problems import Problems
-from medseg_jax.data.tfds_reading import INDEX_FILE, INDEX_VERSION
 from medseg_jax.data.tfds_writing import VERSION, PreparedDataSet
 from medseg_jax.errors import UserError
 from medseg_jax.files import PathLike, absolute
@@ -34,26 +31,9 @@ def prepare_data(source: str, out: PathLike, overrides: Mapping[str, Any]) -> tu
     if target.exists():
         raise UserError(f"{target} exists. Delete it, or choose another --out.")
 
-    prompts, staging = (
-        _prompts_by_level(folder, settings, data),
-        absolute(out) / f".{uuid.uuid4().hex}.partial",
-    )
-    try:
-        builder = PreparedDataSet(name, data.cases, staging)
-        builder.write()
-        index = {
-            "format_version": INDEX_VERSION,
-            "label": settings.label,
-            "window": settings.window,
-            "deep": builder.deep,
-            "levels": list(prompts),
-            "cases": list(builder.entries(prompts)),
-        }
-        (builder.data_path / INDEX_FILE).write_text(json.dumps(index))
-        target.parent.mkdir(parents=True, exist_ok=True)
-        builder.data_path.rename(target)
-    finally:
-        staging.rmtree(missing_ok=True)
+    PreparedDataSet(
+        name, data.cases, _prompts_by_level(folder, settings, data), settings, absolute(out)
+    ).write()
     return len(data.cases), target
 
 

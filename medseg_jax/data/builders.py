@@ -8,6 +8,10 @@ from typing import Any
 import tensorflow_datasets as tfds
 from array_record.python.array_record_module import ArrayRecordWriter
 from etils import epath
+from tensorflow_datasets.core import constants
+
+from medseg_jax.cache import local_copy
+from medseg_jax.files import is_local, staged_folder
 
 _FORMAT = tfds.core.FileFormat.ARRAY_RECORD
 
@@ -37,11 +41,20 @@ class OfflineBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  
 
         TFDS's own `download_and_prepare` holds a whole split in memory when it is told not to shuffle.
         """
-        with tfds.core.utils.incomplete_dir(self.data_path) as folder:
-            generators = self._split_generators(None).items()
-            splits = [self._write_split(epath.Path(folder), *generator) for generator in generators]
-            self.info.set_splits(tfds.core.SplitDict(splits))
-            self.info.write_to_directory(folder)
+        # Staged on a disk, because ArrayRecord writes nowhere else.
+        with staged_folder(self.data_path, last=constants.DATASET_INFO_FILENAME) as folder:
+            self._write_files(folder)
+
+    def as_data_source(self, *arguments: Any, **options: Any) -> Any:
+        """From a bucket, through a local copy: each record would cost a request, in every epoch."""
+        if is_local(self.data_path):
+            return super().as_data_source(*arguments, **options)
+        return tfds.builder_from_directory(local_copy(self.data_path)).as_data_source(*arguments, **options)
+
+    def _write_files(self, folder: epath.Path) -> None:
+        generators = self._split_generators(None).items()
+        self.info.set_splits(tfds.core.SplitDict([self._write_split(folder, *item) for item in generators]))
+        self.info.write_to_directory(folder)
 
     def _write_split(
         self, folder: epath.Path, name: str, examples: Iterable[tuple[int, dict[str, Any]]]

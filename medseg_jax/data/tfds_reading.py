@@ -12,6 +12,7 @@ from etils import epath
 from tensorflow_datasets.core import example_parser
 
 from medseg_jax.array_cache import fingerprint
+from medseg_jax.cache import local_copy
 from medseg_jax.data.case import SPLIT_NAMES, UNSPLIT, Case
 from medseg_jax.data.images import Picture, Spacing, array_to_rgb, decode_picture
 from medseg_jax.data.intensity import require_decided
@@ -41,7 +42,8 @@ _WORDS = {
 class Split:
     """One split's records, by the roles of their features. Images stay encoded."""
 
-    def __init__(self, builder: tfds.core.DatasetBuilder, name: str) -> None:
+    def __init__(self, builder: tfds.core.DatasetBuilder, name: str, folder: epath.Path) -> None:
+        """Messages name `folder`, of which the builder may be reading a copy."""
         self._features = builder.info.features
         features = self._features if isinstance(self._features, tfds.features.FeaturesDict) else {}
         keys = {key.lower(): key for key in features}
@@ -54,12 +56,12 @@ class Split:
         }
         if not {"image", "mask"} <= self._roles.keys():
             raise UserError(
-                f"{builder.data_path} has the features {', '.join(keys.values())}. It needs an `image` and a "
+                f"{folder} has the features {', '.join(keys.values())}. It needs an `image` and a "
                 "`mask`, each an image or an array."
             )
         specifications = self._features.get_serialized_info()
         self._parser = example_parser.ExampleParserNp({k: specifications[k] for k in self._roles.values()})
-        self._records = _raw_records(builder, name)
+        self._records = _raw_records(builder, name, folder)
 
     def __len__(self) -> int:
         return len(self._records)
@@ -106,11 +108,12 @@ class Record:
 
 
 def read_cases(folder: epath.Path, options: Options) -> list[Case]:
+    files = local_copy(folder)
     try:
-        builder = tfds.builder_from_directory(folder)
+        builder = tfds.builder_from_directory(files)
     except Exception as error:  # TFDS has no error of its own for this.
         raise UserError(f"{folder} is not a TFDS data set that can be read ({error}).") from error
-    splits = {name: Split(builder, name) for name in builder.info.splits}
+    splits = {name: Split(builder, name, folder) for name in builder.info.splits}
     if (folder / INDEX_FILE).exists():
         return _indexed_cases(folder, splits, options)
     options.require_level(folder, "full", "word")
@@ -193,15 +196,15 @@ def _is_picture(feature: tfds.features.FeatureConnector) -> bool:
     return isinstance(feature, tfds.features.Image | tfds.features.Tensor) and len(feature.shape) >= 2
 
 
-def _raw_records(builder: tfds.core.DatasetBuilder, split: str) -> Any:
+def _raw_records(builder: tfds.core.DatasetBuilder, split: str, folder: epath.Path) -> Any:
     kind, paths = builder.info.file_format, builder.info.splits[split].filepaths
     if missing := [path for path in paths if not path.exists()]:
-        raise UserError(f"{missing[0]} is missing. Copy or prepare the data set again.")
+        raise UserError(f"{folder / missing[0].name} is missing. Copy or prepare the data set again.")
     if kind == tfds.core.FileFormat.ARRAY_RECORD:
         return builder.as_data_source(split, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES)
     if kind in (None, tfds.core.FileFormat.TFRECORD):
-        return _TFRecords(paths)
-    raise UserError(f"{builder.data_path} is stored as {kind.value}. Prepare it as array_record or tfrecord.")
+        return _TFRecords(paths, folder)
+    raise UserError(f"{folder} is stored as {kind.value}. Prepare it as array_record or tfrecord.")
 
 
 class _TFRecords:
@@ -210,7 +213,7 @@ class _TFRecords:
     A record is an 8-byte length, a 4-byte checksum, the data, and another checksum.
     """
 
-    def __init__(self, paths: Sequence[epath.Path]) -> None:
+    def __init__(self, paths: Sequence[epath.Path], folder: epath.Path) -> None:
         self._places = []
         for path in paths:
             start, size = 0, path.stat().length
@@ -221,7 +224,7 @@ class _TFRecords:
                     self._places.append((path, start + 12, length))
                     start += length + 16
             if start != size:
-                raise UserError(f"{path} is cut short. Copy or prepare the data set again.")
+                raise UserError(f"{folder / path.name} is cut short. Copy or prepare the data set again.")
 
     def __len__(self) -> int:
         return len(self._places)

@@ -2,6 +2,7 @@
 
 import collections
 import io
+import json
 import os
 import posixpath
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,6 +18,8 @@ from medseg_jax.data.builders import OfflineBuilder
 from medseg_jax.data.case import UNSPLIT, Case
 from medseg_jax.data.images import Spacing, read_content
 from medseg_jax.data.samples import Sample, digests_of, map_samples
+from medseg_jax.data.tfds_reading import INDEX_FILE, INDEX_VERSION
+from medseg_jax.settings import DataSettings
 
 VERSION = "1.0.0"
 _SPLITS = {"train": "train", "val": "validation", "test": "test", None: UNSPLIT}
@@ -34,14 +37,34 @@ class PreparedDataSet(OfflineBuilder, skip_registration=True):  # type: ignore[c
 
     VERSION = tfds.core.Version(VERSION)
 
-    def __init__(self, name: str, cases: Sequence[Case], data_dir: epath.Path) -> None:
-        self.name, self._cases = name, cases
-        self._has_maps, self.deep = any(case.attribution for case in cases), False
+    def __init__(
+        self,
+        name: str,
+        cases: Sequence[Case],
+        prompts: Mapping[str, Sequence[tuple[str, ...]]],
+        settings: DataSettings,
+        data_dir: epath.Path,
+    ) -> None:
+        """`prompts` has the cases' wordings for each level."""
+        self.name, self._cases, self._prompts, self._settings = name, cases, prompts, settings
+        self._has_maps, self._deep = any(case.attribution for case in cases), False
         self._spacings: dict[int, Spacing | None] = {}
         super().__init__(data_dir)
 
-    def entries(self, prompts: Mapping[str, Sequence[tuple[str, ...]]]) -> Iterator[dict[str, Any]]:
-        """The index of the written cases, in their first order. `prompts` has theirs for each level."""
+    def _write_files(self, folder: epath.Path) -> None:
+        super()._write_files(folder)
+        index = {
+            "format_version": INDEX_VERSION,
+            "label": self._settings.label,
+            "window": self._settings.window,
+            "deep": self._deep,
+            "levels": list(self._prompts),
+            "cases": list(self._entries()),
+        }
+        (folder / INDEX_FILE).write_text(json.dumps(index))
+
+    def _entries(self) -> Iterator[dict[str, Any]]:
+        """The index of the written cases, in their first order."""
         folders = {posixpath.dirname(os.fspath(case.image)) for case in self._cases}
         common = posixpath.commonprefix([f"{folder}/" for folder in folders]).rpartition("/")[0]
         rows: collections.Counter[str | None] = collections.Counter()
@@ -51,7 +74,7 @@ class PreparedDataSet(OfflineBuilder, skip_registration=True):  # type: ignore[c
                 "file": os.fspath(case.image).removeprefix(common).lstrip("/"),
                 "split": _SPLITS[case.split],
                 "row": rows[case.split],
-                "prompts": {level: wordings[index] for level, wordings in prompts.items()},
+                "prompts": {level: wordings[index] for level, wordings in self._prompts.items()},
                 "patient": case.patient,
                 "label": case.label,
                 "slice": case.slice,
@@ -83,7 +106,7 @@ class PreparedDataSet(OfflineBuilder, skip_registration=True):  # type: ignore[c
         picture, truth, attribution = read()
         self._spacings[id(case)] = picture.spacing
         if picture.deep:
-            self.deep = True
+            self._deep = True
         return {
             "image": _plain_jpeg(case, picture.image) or _png(picture.image),
             "mask": _png(Image.fromarray(truth.astype(np.uint8))),

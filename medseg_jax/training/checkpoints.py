@@ -22,6 +22,7 @@ from jax._src import distributed
 from medseg_jax import cluster
 from medseg_jax.console import say
 from medseg_jax.errors import UserError
+from medseg_jax.files import move_folder
 from medseg_jax.training.run import FORMAT_VERSION
 from medseg_jax.training.sharding import place
 from medseg_jax.training.step import TrainState
@@ -168,8 +169,7 @@ def _is_timeout(problem: str) -> bool:
 def _set_aside(folder: epath.Path, damaged: Mapping[int, str]) -> None:
     for step, problem in damaged.items():
         target = folder.with_name("damaged-checkpoints") / f"{step}-{uuid.uuid4().hex[:6]}"
-        target.parent.mkdir(exist_ok=True)
-        (folder / str(step)).rename(target)
+        move_folder(folder / str(step), target)
         say(f"The checkpoint of step {step} is damaged ({problem}). It is now in {target}.")
 
 
