@@ -20,14 +20,13 @@ import jax
 from etils import epath
 from jax._src import distributed
 
-from medseg_jax.console import console
+from medseg_jax import gpus
+from medseg_jax.console import console, say
 from medseg_jax.errors import UserError
 from medseg_jax.files import write_atomically
+from medseg_jax.launchers import launched_job
 
 T = TypeVar("T")
-_BY_HAND = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
-_LAUNCHERS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
-_LOOPBACK = ("localhost:", "127.", "[::1]:")
 _POLL_MILLISECONDS, _PARTING_SECONDS = 1000, 5
 _rounds = itertools.count()
 
@@ -37,10 +36,9 @@ def join() -> None:
     if not jax.distributed.is_initialized():
         jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
         initialize = functools.partial(jax.distributed.initialize, heartbeat_timeout_seconds=_patience())
-        if _BY_HAND[1] in os.environ or _BY_HAND[2] in os.environ:
-            initialize(**_numbered_by_hand())
-        elif any(os.environ.get(name, "1") != "1" for name in _LAUNCHERS):
-            initialize(local_device_ids=_gpus_of_this_task())
+        if job := launched_job():
+            initialize(**job)
+            _take_gpus()
         elif importlib.util.find_spec("libtpu") and jax.config.values["jax_platforms"] != "cpu":
             with contextlib.suppress(ValueError):  # There is no slice to be found.
                 initialize()
@@ -49,13 +47,20 @@ def join() -> None:
         _compile_alike()
 
 
-def _gpus_of_this_task() -> list[int] | None:
-    """JAX gives a node's nth task its nth GPU, which fails a task per node, or one that sees one GPU."""
-    visible = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
-    alone_on_node = os.environ.get("SLURM_STEP_NUM_NODES", "") == os.environ.get("SLURM_STEP_NUM_TASKS")
-    if visible and (alone_on_node or len(visible) == 1) and "JAX_LOCAL_DEVICE_IDS" not in os.environ:
-        return list(range(len(visible)))
-    return None
+def _take_gpus() -> None:
+    """A collective. It must precede the first question about devices or processes, which opens the GPUs."""
+    index, count = distributed.global_state.process_id, distributed.global_state.num_processes
+    own = gpus.visible_gpus()
+    seen = _exchange(list(own), index, count, "gpus")
+    shares = gpus.divide(seen)
+    if own:
+        jax.config.update("jax_cuda_visible_devices", ",".join(str(own[gpu]) for gpu in shares[index]))
+    total, used = len(set().union(*seen)), sum(map(len, shares))
+    if used < total and index == 0:
+        say(
+            f"Only {used} of this job's {total} GPUs will work, because every process needs equally many. "
+            "Start one process for each GPU to use them all."
+        )
 
 
 def _compile_alike() -> None:
@@ -75,25 +80,8 @@ def _patience() -> int:
     return int(setting)
 
 
-def _numbered_by_hand() -> dict[str, Any]:
-    address, count, index = (os.environ.get(name, "") for name in _BY_HAND)
-    if ":" not in address or not (count.isdecimal() and index.isdecimal() and int(index) < int(count)):
-        raise UserError(
-            "For several processes, set JAX_COORDINATOR_ADDRESS to the first one's HOST:PORT, "
-            "JAX_NUM_PROCESSES to their number, and JAX_PROCESS_ID to each one's index, from 0."
-        )
-    return {
-        "coordinator_address": address,
-        "num_processes": int(count),
-        "process_id": int(index),
-        "cluster_detection_method": "deactivate",
-        # JAX would listen on every interface, even for a job that stays on this machine.
-        "coordinator_bind_address": address if address.startswith(_LOOPBACK) else None,
-    }
-
-
 def is_shared() -> bool:
-    return jax.distributed.is_initialized() and jax.process_count() > 1
+    return jax.distributed.is_initialized() and distributed.global_state.num_processes > 1
 
 
 def is_leader() -> bool:
@@ -112,8 +100,7 @@ def gather(value: Any) -> list[Any]:
     if not is_shared():
         return [value]
     number, index = next(_rounds), jax.process_index()
-    _store().key_value_set(f"medseg/{number}/{index}/value", json.dumps(value))
-    values = [json.loads(_wait_for(f"medseg/{number}/{i}/value")) for i in range(jax.process_count())]
+    values = _exchange(value, index, jax.process_count(), str(number))
     if number:  # All have begun this round, so all have read the one before.
         _store().key_value_delete(f"medseg/{number - 1}/{index}/value")
     return values
@@ -141,13 +128,20 @@ def leave(status: int) -> None:
     if not is_shared():
         return
     sys.stdout.flush()
+    # Not `jax.process_index()`: before the devices are open, that too waits for the others.
+    index, count = distributed.global_state.process_id, distributed.global_state.num_processes
     with contextlib.suppress(jax.errors.JaxRuntimeError):
-        _store().key_value_set(f"medseg/left/{jax.process_index()}", "")
-        # The store ends with the leader, and takes down any process that has not yet said why it stops.
+        _store().key_value_set(f"medseg/left/{index}", "")
+        # The store ends with process 0, and takes down any process that has not yet said why it stops.
         deadline = time.monotonic() + _PARTING_SECONDS
-        while is_leader() and len(_departed()) < jax.process_count() and time.monotonic() < deadline:
+        while index == 0 and len(_departed()) < count and time.monotonic() < deadline:
             time.sleep(0.1)
     os._exit(status)
+
+
+def _exchange(value: Any, index: int, count: int, topic: str) -> list[Any]:
+    _store().key_value_set(f"medseg/{topic}/{index}/value", json.dumps(value))
+    return [json.loads(_wait_for(f"medseg/{topic}/{other}/value")) for other in range(count)]
 
 
 def _wait_for(key: str) -> str:

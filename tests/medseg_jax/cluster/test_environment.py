@@ -1,0 +1,62 @@
+"""What a process makes of the variables that launchers and users set."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from medseg_jax import UserError
+from medseg_jax.launchers import launched_job
+
+# As Open MPI 5 sets them, for eight ranks on two hosts.
+RANK = {
+    "OMPI_COMM_WORLD_SIZE": "8",
+    "OMPI_COMM_WORLD_LOCAL_SIZE": "4",
+    "OMPI_COMM_WORLD_RANK": "0",
+    "PMIX_NAMESPACE": "prterun-gpu-1-4711@1",
+    "PMIX_HOSTNAME": "gpu-1.example",
+}
+
+
+def job_with(monkeypatch, variables):
+    monkeypatch.setattr(os, "environ", variables)
+    return launched_job()
+
+
+def test_ranks_on_several_hosts_meet_at_the_launchers_host(monkeypatch):
+    first = job_with(monkeypatch, RANK)
+    last = job_with(monkeypatch, RANK | {"OMPI_COMM_WORLD_RANK": "7", "PMIX_HOSTNAME": "gpu-2"})
+    assert first["coordinator_address"].startswith("gpu-1:") and last == first | {"process_id": 7}
+    other = job_with(monkeypatch, RANK | {"PMIX_NAMESPACE": "prterun-gpu-1-4712@1"})
+    assert other["coordinator_address"] != first["coordinator_address"]
+
+
+def test_a_launcher_away_from_rank_0_needs_an_address(monkeypatch):
+    away = RANK | {"PMIX_NAMESPACE": "prterun-login-4711@1"}
+    with pytest.raises(UserError, match="-x JAX_COORDINATOR_ADDRESS"):
+        job_with(monkeypatch, away)
+    with pytest.raises(UserError, match="HOST:PORT"):
+        job_with(monkeypatch, away | {"JAX_COORDINATOR_ADDRESS": "gpu-1"})
+    assert (
+        job_with(monkeypatch, away | {"JAX_COORDINATOR_ADDRESS": "gpu-1:9"})["coordinator_address"]
+        == "gpu-1:9"
+    )
+
+
+def test_mpirun_in_a_slurm_allocation_goes_by_its_ranks(monkeypatch):
+    daemons = {"SLURM_STEP_NUM_TASKS": "2"}
+    assert job_with(monkeypatch, RANK | daemons)["num_processes"] == 8
+    assert job_with(monkeypatch, RANK | daemons | {"OMPI_COMM_WORLD_SIZE": "1"}) is None
+
+
+@pytest.mark.parametrize(("folder", "given"), [("gs://bucket/compiled", False), ("/compiled", True)])
+def test_xla_is_given_no_bucket_for_its_autotuning(folder, given):
+    program = (
+        "from medseg_jax import process; process.configure(); from jax._src import compiler;"
+        "print(compiler.get_compile_options(1, 1).SerializeAsString())"
+    )
+    environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": folder}
+    assert (
+        folder in subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    ) == given
