@@ -72,8 +72,9 @@ class Loop:
             self._save_model(self.run.best_model)
         if done < self.total_steps and not self.stopping.stopped:
             say(f"Resuming after step {done}." if done else "Compiling the training step.")
-            ending = self._train(done)
-            cluster.gather(None)  # A launcher may end the leader, which is saving, once another has left.
+            with DeferredSignals() as signals:
+                ending = self._train(done, signals)
+                cluster.gather(None)  # A launcher may end the leader, which is saving, once another has left.
         if not isinstance(ending, Interrupted):
             self._save_model(self.run.last_model)
         if ending:
@@ -88,14 +89,14 @@ class Loop:
         self.segmenter.variables = unflatten_dict(variables)
         return self.segmenter
 
-    def _train(self, done: int) -> Exception | None:
+    def _train(self, done: int, signals: DeferredSignals) -> Exception | None:
         """Returns what cut it short, once the state is on the disk.
 
         This thread only starts work on the devices. Others fetch batches, log, score and save.
         """
         with contextlib.ExitStack() as stack:
             journal, saver = self._open_files(done, stack)
-            signals, bar = stack.enter_context(DeferredSignals()), stack.enter_context(progress_bar())
+            bar = stack.enter_context(progress_bar())
             recorder = stack.enter_context(StepRecorder(self._reporter(journal, bar, done)))
             milestones = Milestones(recorder, functools.partial(self._conclude, journal, saver))
             batches = stack.enter_context(contextlib.closing(self._batches(done)))

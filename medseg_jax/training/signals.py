@@ -12,7 +12,7 @@ _SECONDS_BETWEEN_POLLS = 2
 
 
 class DeferredSignals:
-    """Holds back the first Ctrl-C or SIGTERM. A second one acts as usual.
+    """Holds back SIGTERM, which Slurm may send twice, and Ctrl-C. After either, Ctrl-C acts as usual.
 
     JAX's pre-emption service acts once only, and goes deaf if signalled before a resumed run's first step.
     """
@@ -46,4 +46,4 @@ class DeferredSignals:
 
     def _defer(self, number: int, _: object) -> None:
         self._received = number
-        self.__exit__()
+        signal.signal(signal.SIGINT, self._usual[signal.SIGINT])
