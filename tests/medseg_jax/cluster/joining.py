@@ -1,0 +1,24 @@
+"""Joins a job beside the fake driver at the path given, and prints the GPUs that JAX would open."""
+
+import os
+import sys
+
+import jax
+
+from medseg_jax import cluster, gpus
+from medseg_jax.cli.failures import exit_after
+
+if __name__ == "__main__":
+    gpus._DRIVER, gpus._wants_cuda = sys.argv[1], lambda: True
+    try:
+        cluster.join()
+    except Exception as error:
+        exit_after(error)
+    host, visible = (
+        os.environ.get("SLURMD_NODENAME", "node1"),
+        os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3"),
+    )
+    own = [visible.split(",")[int(n)] for n in jax.config.values["jax_cuda_visible_devices"].split(",")]
+    shares = cluster.gather(f"{host}:{','.join(own)}")
+    if cluster.is_leader():
+        print("GPUs", *shares)
