@@ -2,12 +2,15 @@
 
 from typing import TYPE_CHECKING, Any
 
+from medseg_jax import allocator
 from medseg_jax.errors import UserError
 
 if TYPE_CHECKING:
     from medseg_jax.segmenter import Segmenter, load
 
 __all__ = ["Segmenter", "UserError", "load"]
+
+allocator.share_one_heap()  # By the time of `load`, it could be too late.
 
 
 def __getattr__(name: str) -> Any:

@@ -1,27 +1,43 @@
-"""glibc's allocator, tuned for steps on a CPU."""
+"""glibc's allocator, tuned for steps on a CPU, where XLA allocates all temporaries anew as one block."""
 
 import ctypes
 import importlib.util
+import mmap
 import os
 import platform
+import time
 
 # From glibc's malloc.h.
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = 1, -1, -4, -8
-_USUAL_MMAP_MAX = 65536
+_SMALLEST_CHUNK, _CHUNK_HEADER = 32, 8
 _GAPS, _GAP_BYTES = 16, 2**28
-_MAX_KEPT_BYTES = 4 * 10**9
+# Aligning a block that starts here, to 32 or 64 bytes, leaves too little behind it to be split off.
+_ALIGNMENT, _TIDY_OFFSET = 64, 48
+_MARGIN_BYTES, _PATIENCE_SECONDS = 2**20, 0.1
 _libc: ctypes.CDLL | None = None
+
+
+def share_one_heap() -> bool:
+    """Whether new threads now use the main heap, the only one that can keep a large block.
+
+    A thread never leaves its heap, and XLA starts its own as soon as JAX looks for devices.
+    """
+    plugins = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+    if platform.libc_ver()[0] != "glibc" or (plugins and os.environ.get("JAX_PLATFORMS") != "cpu"):
+        return False
+    return bool(ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1))
 
 
 def keep_freed_memory() -> None:
     """Stop glibc from handing a step's gigabytes of temporaries back, only to fault them in again."""
     global _libc
-    for_accelerator = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
-    if platform.libc_ver()[0] != "glibc" or for_accelerator:
+    if _libc or not share_one_heap():
         return
-    _libc = ctypes.CDLL(None)
-    _libc.malloc.restype, _libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
-    for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1), (_M_MXFAST, 0)):
+    _libc, address, size = ctypes.CDLL(None), ctypes.c_void_p, ctypes.c_size_t
+    _libc.malloc.restype = _libc.realloc.restype = address
+    _libc.malloc.argtypes, _libc.realloc.argtypes, _libc.free.argtypes = [size], [address, size], [address]
+    _libc.madvise.argtypes = [address, size, ctypes.c_int]
+    for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_MXFAST, 0)):
         _libc.mallopt(option, value)
 
     # Small blocks would settle in the space that the temporaries leave, and force them to move on to new
@@ -31,11 +47,36 @@ def keep_freed_memory() -> None:
         _libc.free(gap)
 
 
-def expect_temporaries(size: int) -> None:
-    """Go back to returning freed blocks if they are this large: the heap can come to hold three of them.
+class Workspace:
+    """Keeps the temporaries of one step after another in the same memory.
 
-    glibc's thread cache keeps the crumbs of an aligned block, which fence off its space (bug 30723).
+    Left alone they come to fill three places: glibc splits a crumb off the end of an aligned block, its thread
+    cache holds on to that, and the space is then a few bytes too small for the next block (bug 30723).
     Turning that cache off ends the growth, but makes a step a quarter slower.
     """
-    if _libc and size > min(_MAX_KEPT_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 6):
-        _libc.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
+
+    def __init__(self, size: int) -> None:
+        self._size, self._place = size + _MARGIN_BYTES, 0
+
+    def prepare(self) -> None:
+        """Call between the end of one step and the start of the next."""
+        if not _libc or self._size <= _GAP_BYTES:
+            return
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        # XLA frees the block a moment after it has given its results.
+        while (moved := self._would_move(_libc)) and time.monotonic() < deadline:
+            time.sleep(0.001)
+        if moved:
+            _libc.malloc_trim(0)
+        if not (block := _libc.malloc(self._size)):  # Memory is short, which the step will report.
+            return
+        if moved:
+            _libc.madvise(block - block % mmap.PAGESIZE, self._size, mmap.MADV_HUGEPAGE)
+        # A spacer of a few dozen bytes stays, so that XLA's block starts where no crumb arises.
+        spacer = _SMALLEST_CHUNK + (_TIDY_OFFSET - block - _SMALLEST_CHUNK) % _ALIGNMENT
+        self._place = _libc.realloc(block, spacer - _CHUNK_HEADER)
+
+    def _would_move(self, libc: ctypes.CDLL) -> bool:
+        block = libc.malloc(self._size)
+        libc.free(block)
+        return abs((block or 0) - self._place) > _MARGIN_BYTES

@@ -22,6 +22,7 @@ from medseg_jax.files import PathLike
 from medseg_jax.models.precision import compact
 from medseg_jax.models.protocol import Arrays, Batch, Model, stack
 from medseg_jax.models.registry import build_model
+from medseg_jax.process import configure_for_python
 from medseg_jax.recipes import override
 from medseg_jax.saved_model import SavedModel, read_saved_model
 from medseg_jax.settings import Recipe
@@ -176,6 +177,7 @@ def load(run: PathLike, overrides: Mapping[str, Any] | None = None) -> Segmenter
 
     `overrides` are the command's `--set`, as in `{"model.vision": "/new/place/of/swin"}`.
     """
+    configure_for_python()
     return load_saved(read_saved_model(run), overrides or {})
 
 

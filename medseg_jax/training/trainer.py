@@ -9,7 +9,8 @@ import numpy as np
 import optax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from medseg_jax import allocator, cluster, devices
+from medseg_jax import cluster, devices
+from medseg_jax.allocator import Workspace
 from medseg_jax.devices import AXIS, wait_on_cpu
 from medseg_jax.errors import UserError
 from medseg_jax.models.precision import compact
@@ -148,6 +149,7 @@ class Trainer:
         self.frozen = place(frozen, self.sharded_step.frozen_shardings)
         self._seed, self._finite = place((np.array(seed, np.int32), np.array(True)), (whole, whole))
         self.compiled: jax.stages.Compiled | None = None
+        self._workspace = Workspace(0)
         self._unpack = jax.jit(self.sharded_step.unpack)
         self._copy = jax.jit(_copy_state, out_shardings=whole)
 
@@ -160,9 +162,10 @@ class Trainer:
             batch = devices.split_batch(batch, self.mesh)
         if self.compiled is None:
             self.compiled = self.sharded_step.compile(batch)
-            allocator.expect_temporaries(getattr(self.compiled.memory_analysis(), "temp_size_in_bytes", 0))
+            self._workspace = Workspace(getattr(self.compiled.memory_analysis(), "temp_size_in_bytes", 0))
             cluster.gather(None)  # A collective gives up on a process that is still compiling.
         wait_on_cpu(self.state)
+        self._workspace.prepare()
         self.state, metrics, self._finite = self.compiled(
             self.state, self.frozen, batch, self._seed, self._finite
         )
