@@ -25,6 +25,10 @@ ROWS = {
     "vilmedsam-infer-other": ("vilmedsam", "infer", {"batch_size": 4, "image_size": 512}),
     "vilmedsam-train": ("vilmedsam", "train", {}),
     "vilmedsam-train-other": ("vilmedsam", "train", {"batch_size": 4, "image_size": 512}),
+    "kernels": ("kernels", "compare", {}),
+    "l3seg-profile": ("l3seg", "profile", {}),
+    "l3seg-bfloat16": ("learning", "compare", {"family": "l3seg"}),
+    "vilmedsam-bfloat16": ("learning", "compare", {"family": "vilmedsam"}),
     "epoch": ("epoch", "compare", {}),
     "help": ("commands", "show_help", {}),
     "data": ("commands", "data", {}),
@@ -41,6 +45,7 @@ def main():
     )
     parser.add_argument("--eager", action="store_true", help="leave out torch.compile, which takes minutes")
     parser.add_argument("--alone", action="store_true", help="leave out PyTorch")
+    parser.add_argument("--no-kernels", action="store_true", help="take the plain forms, without a trial")
     parser.add_argument(
         "--sam", choices=["base", "large", "huge"], help="by default base on a CPU, else huge"
     )

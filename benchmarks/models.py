@@ -7,21 +7,40 @@ import jax.numpy as jnp
 import numpy as np
 
 from medseg_jax.models.cost import count_multiply_adds
+from medseg_jax.models.prompt_encoder import PromptEncoder
 from medseg_jax.models.protocol import Machine
 from medseg_jax.models.registry import outline_model, this_machine
+from medseg_jax.models.tokenizers import PromptTokenizer
 from medseg_jax.recipes import override
 from medseg_jax.training.optimizer import make_optimizer
 from medseg_jax.training.trainer import Trainer, split_variables
-from medseg_nn import merge
+from medseg_nn import Bert, merge
+from medseg_nn.parameters import variable_shapes
 
 # A learning rate that costs the same work, and leaves several peers one set of weights to share.
 _STILL = 1e-12
 
 
 def as_the_command_builds(recipe, fill):
-    """Fitted to this machine, with the kernels that win their trials here. `fill` gives it weights."""
-    model, _, _ = outline_model(recipe, this_machine(recipe))
-    return dataclasses.replace(model, variables=fill(model.variables))
+    """Fitted to this machine, with the kernels that win their trials here."""
+    return with_weights(recipe, this_machine(recipe), fill)
+
+
+def with_weights(recipe, machine, fill):
+    """`fill` turns shapes into weights."""
+    model, _, _ = outline_model(recipe, machine)
+    model = dataclasses.replace(model, variables=fill(model.variables))
+    if recipe.model.family != "l3seg":
+        return model
+    bert = Bert(model.module.config.text, model.dtype)
+    params = fill(variable_shapes(bert.init, np.zeros((1, 1), np.int32)))["params"]
+    tokenizer = PromptTokenizer(None, bert.config.vocabulary, bert.config.max_length)
+    return dataclasses.replace(model, prompts=PromptEncoder(bert, params, tokenizer))
+
+
+def describe_kernels(model):
+    backend = model.module.backend
+    return backend if isinstance(backend, str) else ", ".join(map(" ".join, backend.items()))
 
 
 def imagined_machine(backend="portable", device_count=1, gigabytes=60):
@@ -43,6 +62,16 @@ def random_weights(shapes):
         return rng.standard_normal(leaf.shape, np.float32) * np.float32(0.02)
 
     return jax.tree.map_with_path(draw, shapes)
+
+
+def inference_costs(recipe):
+    """The multiply-adds of the encoder and of the decoder."""
+    model, batch = countable(recipe)
+    features = jax.eval_shape(model.encode, model.variables, batch)
+    decoder = count_multiply_adds(
+        lambda *inputs: model.decode(*inputs, False), model.variables, features, batch
+    )
+    return count_multiply_adds(model.encode, model.variables, batch), decoder
 
 
 def step_cost(recipe):

@@ -14,7 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.timing import print_table, take_turns, timed
+from benchmarks.rehearsal import REHEARSING
+from benchmarks.timing import duration, print_table, take_turns, timed
 from medseg_jax import devices
 
 # Before any device is opened. The two sides share one chip.
@@ -28,10 +29,12 @@ for name, value in {
     os.environ.setdefault(f"TPU_{name}", value)
 
 ON_CPU = jax.default_backend() == "cpu"
-DTYPE = devices.compute_dtype("auto")
+DTYPE = devices.compute_dtype("bfloat16" if REHEARSING else "auto")
+_ROUNDED = jnp.dtype(jnp.bfloat16) == DTYPE
 PEER_DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
 OURS = "medseg-jax"
 MESH = devices.data_mesh()
+_EARLY_CALLS = 5
 
 
 def peer_modes(options):
@@ -41,31 +44,40 @@ def peer_modes(options):
     return {"PyTorch": False} | ({} if options.eager else {"PyTorch, compiled": True})
 
 
+def compile_peer(function):
+    import torch
+
+    # A rehearsal traces as for a GPU. Building C++ for the CPU would take minutes, and show nothing more.
+    return torch.compile(function, backend="aot_eager" if REHEARSING else "inductor")
+
+
 def peer_precision():
     import torch
 
-    return torch.autocast(PEER_DEVICE, torch.bfloat16, enabled=not ON_CPU)
+    return torch.autocast(PEER_DEVICE, torch.bfloat16, enabled=_ROUNDED)
 
 
 def on_peer_device(twin):
     """Frozen matrices are rounded once, as ours are, where autocast would round them at every call."""
     import torch
 
-    for name, weight in twin.named_parameters() if not ON_CPU else ():
+    for name, weight in twin.named_parameters() if _ROUNDED else ():
         if weight.ndim == 2 and not weight.requires_grad and not re.search("embed|pos", name):
             weight.data = weight.data.to(torch.bfloat16)
     return twin.to(PEER_DEVICE)
 
 
+def describe_machine():
+    peer = f", PyTorch {sys.modules['torch'].__version__}" if "torch" in sys.modules else ""
+    return f"{devices.describe_devices()}, {DTYPE}, JAX {jax.__version__}{peer}"
+
+
 def race(options, title, candidates, multiply_adds, tolerance=1e-4):
     """Each candidate, ours first, returns its result on the host, and so only once its work is done."""
-    peer = f", PyTorch {sys.modules['torch'].__version__}" if len(candidates) > 1 else ""
-    print(f"{title}; {devices.describe_devices()}, {DTYPE}, JAX {jax.__version__}{peer}", flush=True)
-    first = {name: timed(run) for name, run in candidates.items()}
+    print(f"{title}; {describe_machine()}", flush=True)
+    first = {name: _first_call(name, run) for name, run in candidates.items()}
     ours, *others = (np.asarray(result, np.float64).ravel() for _, result in first.values())
-    error = max((np.linalg.norm(ours - other) / np.linalg.norm(other) for other in others), default=0)
-    if not (np.isfinite(ours).all() and error < (tolerance if ON_CPU else 5e-2)):
-        sys.exit(f"The sides do not compute the same thing: the relative error is {error:.1e}.")
+    error = np.max([0, *(np.linalg.norm(ours - other) / np.linalg.norm(other) for other in others)])
 
     seconds, notes = take_turns(candidates, options.rounds), {}
     memory = {name: _working_bytes(run, name == OURS) for name, run in candidates.items()}
@@ -76,6 +88,19 @@ def race(options, title, candidates, multiply_adds, tolerance=1e-4):
     rate, limit = 2 * multiply_adds / statistics.median(seconds[OURS]), _matrix_product_rate()
     agreement = f" Outputs differ by {error:.1e}." if others else ""
     print(f"{rate / 1e9:.0f} GFLOP/s, {rate / limit:.0%} of a large product's {limit / 1e9:.0f}.{agreement}")
+    if not ON_CPU:
+        print("Our peak counts the kernels' trials and XLA's tuning, unless an earlier run has cached both.")
+    if not (np.isfinite(ours).all() and error < (5e-2 if _ROUNDED else tolerance)):
+        sys.exit(f"The sides do not compute the same thing: the relative error is {error:.1e}.")
+
+
+def _first_call(name, run):
+    """Where calls are cheap, a time is printed at once, in case a later compilation runs out of time."""
+    seconds, result = timed(run)
+    if REHEARSING or not ON_CPU:
+        later = statistics.median(timed(run)[0] for _ in range(_EARLY_CALLS))
+        print(f"  {name}: {seconds:.0f} s for the first call, then {duration(later)}", flush=True)
+    return seconds, result
 
 
 def _working_bytes(run, ours):
@@ -102,7 +127,7 @@ def _resident(field):
 
 
 def _matrix_product_rate():
-    side, product = 2048 if ON_CPU else 8192, jax.jit(jnp.matmul)
+    side, product = 256 if REHEARSING else 2048 if ON_CPU else 8192, jax.jit(jnp.matmul)
     x = jax.random.normal(jax.random.key(0), (side, side), DTYPE)
     best = min(timed(lambda: product(x, x).block_until_ready())[0] for _ in range(8))
     return 2 * side**3 / best

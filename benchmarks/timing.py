@@ -12,6 +12,10 @@ def timed(work):
     return time.perf_counter() - start, result
 
 
+def duration(seconds):
+    return f"{seconds:.3f} s" if seconds >= 0.1 else f"{1e3 * seconds:.2f} ms"
+
+
 def take_turns(candidates, rounds):
     """Each candidate's seconds in each round. They take turns, so that drift hits all alike."""
     seconds = {name: [timed(run)[0]] for name, run in candidates.items()}
@@ -29,8 +33,8 @@ def print_table(seconds, notes):
         ratios = [theirs / mine for theirs, mine in zip(times, ours, strict=True)]
         spread = f"{statistics.median(ratios):5.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
         if times is ours:
-            spread = f"({min(times):.3f} to {max(times):.3f} s)"
+            spread = f"({duration(min(times))} to {duration(max(times))})"
         print(
-            f"{name:<{width}}  {statistics.median(times):7.3f} s  {spread:<24} {notes.get(name, '')}",
+            f"{name:<{width}}  {duration(statistics.median(times)):>9}  {spread:<24} {notes.get(name, '')}",
             flush=True,
         )

@@ -13,28 +13,32 @@ from benchmarks.race import (
     ON_CPU,
     OURS,
     PEER_DEVICE,
+    compile_peer,
     on_peer_device,
     peer_modes,
     peer_precision,
     race,
 )
+from benchmarks.rehearsal import REHEARSING, sized_recipe
 from medseg_jax import devices
 from medseg_jax.models.cost import count_multiply_adds
 from medseg_jax.models.precision import compact
 from medseg_jax.models.preprocessing import IMAGENET
-from medseg_jax.recipes import load_recipe
 from medseg_nn import BertConfig, resize_bilinear
 from tests.support import randomised
+from tests.vilmedsam_jax import tiny
 from vilmedsam_jax import Clip, ClipConfig, VitConfig, m2ib
 
-LAYER, IDS = 8, np.array([[49_406, 6833, 335, 49_407]])
 # The refinement's threshold turns rounding into other neighbours.
 TOLERANCE = 1e-3
-CLIP = ClipConfig(
+_VIT_B_16 = ClipConfig(
     kind="openai",
     vision=VitConfig(epsilon=1e-5),
     text=BertConfig(49_408, width=512, depth=12, heads=8, mlp_width=2048, max_length=77, epsilon=1e-5),
     activation="quick_gelu",
+)
+CLIP, LAYER, IDS = (
+    (tiny.CLIP, 0, tiny.IDS[:1]) if REHEARSING else (_VIT_B_16, 8, np.array([[49_406, 6833, 335, 49_407]]))
 )
 
 
@@ -43,8 +47,9 @@ class Maps:
 
     def __init__(self, batch_size):
         rng, self.clip = np.random.default_rng(0), Clip(CLIP, DTYPE)
-        self.images = rng.standard_normal((batch_size, 224, 224, 3), np.float32)
-        self.noise = rng.standard_normal((batch_size, 10, 197, 768), np.float32)
+        side, tokens = CLIP.vision.image_size, (CLIP.vision.image_size // CLIP.vision.patch) ** 2 + 1
+        self.images = rng.standard_normal((batch_size, side, side, 3), np.float32)
+        self.noise = rng.standard_normal((batch_size, 10, tokens, CLIP.vision.width), np.float32)
         self.weights = randomised(jax.eval_shape(self.clip.init, jax.random.key(0), self.images, IDS))
         self.on_device = jax.device_put((self.weights, list(self.noise[:, None])))
 
@@ -64,7 +69,7 @@ class Maps:
         twin.clip.to(PEER_DEVICE)
         for tower in (twin.clip.vision_model, twin.clip.text_model) if compiled else ():
             for block in tower.encoder.layers:
-                block.forward = torch.compile(block.forward)  # Hooks stay outside.
+                block.forward = compile_peer(block.forward)  # Hooks stay outside.
         ids, noise = (torch.tensor(x, device=PEER_DEVICE) for x in (IDS, self.noise))
 
         def run(method):
@@ -82,20 +87,24 @@ class Segmentation:
     """SAM and the decoder on a batch of 8-bit images."""
 
     def __init__(self, options, batch_size=1, image_size=1024):
-        size = options.sam or ("base" if ON_CPU else "huge")
-        self.title = f"SAM {size}, batch {batch_size}, {image_size} pixels"
         settings = {
-            "model.sam": f"facebook/sam-vit-{size}",
+            "model.sam": f"facebook/sam-vit-{options.sam or ('base' if ON_CPU else 'huge')}",
             "model.image_size": image_size,
             "model.flips": False,
+            "model.fused_attention": not options.no_kernels,
+            "train.batch_size": batch_size,
             "train.micro_batch_size": None,
         }
-        self.recipe = load_recipe("vilmedsam", settings | {"train.batch_size": batch_size})
+        self.recipe = sized_recipe("vilmedsam", settings)
         self.model = models.as_the_command_builds(self.recipe, randomised)
+        count, side = self.recipe.train.batch_size, self.recipe.model.image_size
+        self.title = (
+            f"{self.recipe.model.sam}, batch {count}, {side} pixels ({models.describe_kernels(self.model)})"
+        )
         rng, self.grid = np.random.default_rng(0), self.model.module.config.grid
-        self.images = rng.integers(0, 256, (batch_size, image_size, image_size, 4), np.uint8)
+        self.images = rng.integers(0, 256, (count, side, side, 4), np.uint8)
         self.images[..., 3] = 1
-        self.maps = rng.random((batch_size, 224, 224), np.float32)
+        self.maps = rng.random((count, 224, 224), np.float32)
         self.weights = devices.replicate(compact(self.model.variables, self.model), MESH)
         self._encode, self._decode = (
             devices.jit_on(MESH, DTYPE, f) for f in (self.model.encode, self._logits)
@@ -123,12 +132,12 @@ class Peer:
         self.ours, self.torch = ours, torch
         self.twin = on_peer_device(ViLMedSAMTwin.from_flax(ours.model.module.config, ours.model.variables))
         self.mean, self.std = (torch.tensor(IMAGENET[name], device=PEER_DEVICE) for name in ("mean", "std"))
-        self._decode = torch.compile(self.twin.decode) if compiled else self.twin.decode
+        self._decode = compile_peer(self.twin.decode) if compiled else self.twin.decode
         for block in self.twin.sam.vision_encoder.layers if compiled else ():
-            block.compile()
+            block.forward = compile_peer(block.forward)
 
     def encode(self):
-        images = self.torch.from_numpy(self.ours.images[..., :3]).to(PEER_DEVICE)
+        images = self.torch.from_numpy(self.ours.images).to(PEER_DEVICE)[..., :3]
         with peer_precision():
             return self.twin.encode_image(((images / 255 - self.mean) / self.std).permute(0, 3, 1, 2))
 
@@ -139,7 +148,7 @@ class Peer:
             return self._decode(features, maps)
 
 
-def _race(options, title, ours, peers):
+def _race(options, title, ours, peers, multiply_adds):
     """`ours` gives a JAX array. `peers` takes whether to compile, and gives functions by suffix."""
 
     def on_host(peer):
@@ -148,12 +157,12 @@ def _race(options, title, ours, peers):
     candidates = {OURS: lambda: np.asarray(ours())}
     for name, compiled in peer_modes(options).items():
         candidates |= {name + suffix: on_host(peer) for suffix, peer in peers(compiled).items()}
-    race(options, title, candidates, count_multiply_adds(ours), TOLERANCE)
+    race(options, title, candidates, multiply_adds, TOLERANCE)
 
 
 def attribute(options):
     maps = Maps(1)
-    _race(options, f"M2IB after block {LAYER}", maps.ours, maps.peers)
+    _race(options, f"M2IB after block {LAYER}", maps.ours, maps.peers, count_multiply_adds(maps.ours))
 
 
 def encode(options):
@@ -163,7 +172,7 @@ def encode(options):
         peer = Peer(ours, compiled)
         return {"": peer.torch.no_grad()(lambda: peer.encode().permute(0, 2, 3, 1))}
 
-    _race(options, f"The encoder of {ours.title}", ours.encode, peers)
+    _race(options, f"The encoder of {ours.title}", ours.encode, peers, models.inference_costs(ours.recipe)[0])
 
 
 def decode(options):
@@ -175,18 +184,23 @@ def decode(options):
         given = peer.torch.tensor(np.asarray(features, np.float32), device=PEER_DEVICE).permute(0, 3, 1, 2)
         return {"": peer.torch.no_grad()(lambda: peer.decode(given, ours.maps))}
 
-    _race(options, "Refinement and decoder", lambda: ours.decode(features, ours.maps), peers)
+    _, cost = models.inference_costs(ours.recipe)
+    _race(options, "Refinement and decoder", lambda: ours.decode(features, ours.maps), peers, cost)
 
 
 def infer(options, batch_size=1, image_size=1024):
-    ours, maps = Segmentation(options, batch_size, image_size), Maps(batch_size)
+    ours = Segmentation(options, batch_size, image_size)
+    maps = Maps(len(ours.images))
 
     def peers(compiled):
         peer = Peer(ours, compiled)
         segment = peer.torch.no_grad()(lambda maps: peer.decode(peer.encode(), maps))
         return {suffix: lambda f=f: segment(f()) for suffix, f in maps.peers(compiled).items()}
 
-    _race(options, f"Image to mask, {ours.title}", lambda: ours.decode(ours.encode(), maps.ours()), peers)
+    cost = sum(models.inference_costs(ours.recipe)) + count_multiply_adds(maps.ours)
+    _race(
+        options, f"Image to mask, {ours.title}", lambda: ours.decode(ours.encode(), maps.ours()), peers, cost
+    )
 
 
 def train(options, batch_size=1, image_size=1024):

@@ -20,7 +20,7 @@ def swin_config(config: SwinConfig) -> transformers.PreTrainedConfig:
         "depths": list(config.depths),
         "num_heads": list(config.heads),
         "window_size": config.window,
-        "mlp_ratio": config.mlp_ratio,
+        "mlp_ratio": float(config.mlp_ratio),
         "qkv_bias": config.qkv_bias,
         "layer_norm_eps": config.epsilon,
         "drop_path_rate": 0.0,

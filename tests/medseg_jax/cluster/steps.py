@@ -8,11 +8,9 @@ import jax
 import numpy as np
 import optax
 import pytest
-from PIL import Image
 
+from benchmarks.batches import phantom_batches
 from medseg_jax import cluster, devices
-from medseg_jax.data.phantoms import KINDS, draw_phantom
-from medseg_jax.models.protocol import stack
 from medseg_jax.models.registry import build_model
 from medseg_jax.recipes import load_recipe
 from medseg_jax.training.sharding import on_own_devices
@@ -24,19 +22,6 @@ RECIPES = {"l3seg-tiny": {}, "vilmedsam-tiny": {"model.image_size": 144}}
 BATCH_SIZE, STEPS = 8, 3
 
 
-def batches(model):
-    rng = np.random.default_rng(0)
-    for _ in range(STEPS):
-        rows = []
-        for _ in range(BATCH_SIZE):
-            (scan, masks), kind = draw_phantom(rng), rng.choice(list(KINDS))
-            image = Image.fromarray(scan).convert("RGB")
-            inputs = model.preprocessing.inputs(image, Image.fromarray(masks[kind]))
-            rows.append(({**inputs, "mask": model.preprocessing.target(masks[kind])}, KINDS[kind][0]))
-        inputs, prompts = zip(*cluster.own_share(rows), strict=True)
-        yield model.batch(stack(inputs), prompts)
-
-
 def main(out, shardings):
     cluster.join()
     draw_without_compiling(pytest.MonkeyPatch())
@@ -46,7 +31,7 @@ def main(out, shardings):
         model = build_model(load_recipe(name, overrides))
         for sharding in shardings:
             trainer, losses = Trainer(model, optimizer, 0, devices.data_mesh(), sharding=sharding), []
-            for batch in batches(model):
+            for batch in phantom_batches(model, BATCH_SIZE, STEPS):
                 losses.append(float(trainer.step(batch)["loss"]))
                 if len(losses) == 1:
                     kept = on_own_devices(trainer.state.optimizer, trainer.mesh, devices.local_mesh())
