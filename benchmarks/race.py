@@ -64,6 +64,7 @@ def on_peer_device(twin):
     for name, weight in twin.named_parameters() if _ROUNDED else ():
         if weight.ndim == 2 and not weight.requires_grad and not re.search("embed|pos", name):
             weight.data = weight.data.to(torch.bfloat16)
+    torch.backends.cudnn.benchmark = True  # XLA tunes its convolutions too.
     return twin.to(PEER_DEVICE)
 
 
