@@ -50,13 +50,20 @@ def test_mpirun_in_a_slurm_allocation_goes_by_its_ranks(monkeypatch):
     assert job_with(monkeypatch, RANK | daemons | {"OMPI_COMM_WORLD_SIZE": "1"}) is None
 
 
-@pytest.mark.parametrize(("folder", "given"), [("gs://bucket/compiled", False), ("/compiled", True)])
-def test_xla_is_given_no_bucket_for_its_autotuning(folder, given):
+@pytest.mark.parametrize(
+    ("variable", "folder", "given"),
+    [
+        ("JAX_COMPILATION_CACHE_DIR", "/compiled", True),
+        ("JAX_COMPILATION_CACHE_DIR", "gs://bucket/compiled", False),
+        ("MEDSEG_CACHE", "gs://bucket/cache", True),
+    ],
+)
+def test_xla_is_given_no_bucket_for_its_autotuning(variable, folder, given, monkeypatch):
     program = (
         "from medseg_jax import process; process.configure(); from jax._src import compiler;"
         "print(compiler.get_compile_options(1, 1).SerializeAsString())"
     )
-    environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": folder}
-    assert (
-        folder in subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
-    ) == given
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    monkeypatch.setenv(variable, folder)
+    options = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert "bucket/" not in options and ("/compiled/xla_gpu" in options) == given

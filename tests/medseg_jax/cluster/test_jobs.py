@@ -13,7 +13,7 @@ import pytest
 from tests.medseg_jax.cluster import jobs
 from tests.medseg_jax.runs import losses
 
-pytestmark = pytest.mark.lengthy
+pytestmark = [pytest.mark.cluster, pytest.mark.lengthy]
 
 
 def interrupt(job, run, victim, number):
