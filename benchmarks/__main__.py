@@ -30,6 +30,7 @@ ROWS = {
     "l3seg-bfloat16": ("learning", "compare", {"family": "l3seg"}),
     "vilmedsam-bfloat16": ("learning", "compare", {"family": "vilmedsam"}),
     "epoch": ("epoch", "compare", {}),
+    "host": ("host", "keep_up", {}),
     "help": ("commands", "show_help", {}),
     "data": ("commands", "data", {}),
     "commands": ("commands", "train_and_predict", {}),
