@@ -11,7 +11,7 @@ import jax
 from medseg_jax.training.history import Line
 
 # The devices have this much work queued, which covers a pause of the host.
-STEPS_IN_FLIGHT = 4
+STEPS_IN_FLIGHT = 8
 
 
 class NotFinite(Exception):

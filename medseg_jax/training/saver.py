@@ -13,18 +13,20 @@ _SECONDS_BETWEEN_FLUSHES = 5
 
 
 class Snapshot(NamedTuple):
-    """A copy of the state after `step`, which later steps leave alone."""
+    """A copy of the state after `step`, which later steps leave alone. A new best alone is not urgent."""
 
     step: int
     state: TrainState
     stopping: EarlyStopping
+    is_urgent: bool
 
 
 class Saver:
     """Calls `write` on snapshots in order. It calls `flush` before each, and every few seconds without one.
 
-    If the disk falls behind, a waiting snapshot is skipped once later ones would have it deleted anyway. So
-    only a few wait, and the run ends with the same files.
+    One that is not urgent waits for those seconds to pass, or epochs of a split second would keep the disk
+    and a core busy. A waiting snapshot is skipped once later ones would have it deleted anyway. So only a few
+    wait, and the run ends with the same files.
     """
 
     def __init__(self, flush: Callable[[], None], write: Callable[[Snapshot], None]) -> None:
@@ -62,10 +64,13 @@ class Saver:
         if self._outcome.done():
             self._outcome.result()
 
+    def _has_urgent_work(self) -> bool:
+        return self._closed or any(snapshot.is_urgent for snapshot in self._waiting)
+
     def _work(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._waiting or self._closed, _SECONDS_BETWEEN_FLUSHES)
+                self._changed.wait_for(self._has_urgent_work, _SECONDS_BETWEEN_FLUSHES)
                 if self._closed and not self._waiting:
                     return
                 snapshot = self._waiting.pop(0) if self._waiting else None

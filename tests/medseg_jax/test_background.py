@@ -101,11 +101,28 @@ def test_a_slow_disk_skips_only_snapshots_that_would_be_deleted():
 
     with Saver(lambda: events.append("flush"), write) as saver:
         for step, best_step in enumerate([1, 2, 3, 3, 3, 3, 7], start=1):
-            saver.submit(Snapshot(step, None, EarlyStopping(best_step=best_step)))
+            saver.submit(Snapshot(step, None, EarlyStopping(best_step=best_step), is_urgent=True))
             wait_for(writing)
         free.set()
     # Should the run be killed before 7 is written, it resumes from 6, whose best model is that of 3.
     assert events[-8:] == ["flush", 1, "flush", 3, "flush", 6, "flush", 7]
+
+
+def test_a_new_best_is_written_unprompted_but_a_quick_succession_of_them_is_thinned(monkeypatch):
+    def save_bests(steps, written):
+        for step in steps:
+            saver.submit(Snapshot(step, None, EarlyStopping(best_step=step), is_urgent=False))
+            written.wait(0.01)
+
+    steps, written = [], threading.Event()
+    monkeypatch.setattr("medseg_jax.training.saver._SECONDS_BETWEEN_FLUSHES", PATIENCE_SECONDS)
+    with Saver(lambda: None, lambda snapshot: steps.append(snapshot.step)) as saver:
+        save_bests(range(1, 6), written)
+    assert steps == [4, 5]
+    monkeypatch.setattr("medseg_jax.training.saver._SECONDS_BETWEEN_FLUSHES", 0.01)
+    with Saver(lambda: None, lambda _: written.set()) as saver:
+        save_bests([1], written)
+        wait_for(written)
 
 
 @pytest.mark.parametrize("is_quick", [True, False])
