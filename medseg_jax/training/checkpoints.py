@@ -149,7 +149,7 @@ def restore(folder: epath.Path, trainer: Trainer) -> tuple[TrainState, EarlyStop
 
 
 def _load(checkpoint: epath.Path, step: ShardedStep) -> tuple[TrainState, EarlyStopping]:
-    progress = json.loads((checkpoint / "progress" / _PROGRESS_FILE).read_bytes())
+    progress = _read_progress(checkpoint / "progress")
     # Each checkpoint has its own version, since a resumed run keeps earlier ones. The first was not packed.
     is_packed = progress.pop("format_version", 1) > 1
     shapes = (step.state_shapes if is_packed else step.plain_state_shapes())._asdict()
@@ -160,6 +160,14 @@ def _load(checkpoint: epath.Path, step: ShardedStep) -> tuple[TrainState, EarlyS
     if _checksum(state) != progress.pop("checksum"):
         raise ValueError("its values do not match their checksum")
     return state if is_packed else step.pack_state(state), EarlyStopping(**progress)
+
+
+def _read_progress(folder: epath.Path) -> dict[str, Any]:
+    if (folder / _PROGRESS_FILE).exists():
+        return json.loads((folder / _PROGRESS_FILE).read_bytes())
+    # The first version stored a tree of scalars.
+    with contextlib.closing(ocp.PyTreeCheckpointHandler(multiprocessing_options=_alone())) as handler:
+        return handler.restore(folder)
 
 
 def _is_timeout(problem: str) -> bool:

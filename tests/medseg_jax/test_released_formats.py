@@ -30,6 +30,8 @@ from tests.medseg_jax.runs import assert_same_run
 from tests.support import relative_error
 
 RELEASED = sorted((Path(__file__).parent / "released").glob("*.json"))
+# `layout_of` the checkpoints that the release itself wrote for these recipes.
+FIRST_LAYOUTS = {"l3seg-tiny": 4226829141, "vilmedsam-tiny": 3828572526}
 
 
 def sample_logits(record, folder):
@@ -73,6 +75,12 @@ def write_first_format(checkpoint, plain, stopping):
     ocp.save_checkpointables(checkpoint, parts)
 
 
+def layout_of(checkpoint):
+    """A hash of every value's path. It keeps `write_first_format` from drifting along with the reader."""
+    trees = [json.loads((checkpoint / part / "_METADATA").read_text()) for part in ("state", "progress")]
+    return zlib.crc32(json.dumps([sorted(tree["tree_metadata"]) for tree in trees]).encode())
+
+
 @pytest.mark.parametrize(
     ("name", "adapter_rate"),
     [
@@ -86,6 +94,8 @@ def test_every_value_of_a_first_format_checkpoint_finds_its_place(name, adapter_
     step, rng, stopping = trainer.sharded_step, np.random.default_rng(0), EarlyStopping(0.5, 1, 8)
     plain = jax.tree.map(lambda x: np.array(rng.uniform(1, 99, x.shape), x.dtype), step.plain_state_shapes())
     write_first_format(tmp_path / "9", plain, stopping)
+    if bool(adapter_rate) == bool(load_recipe(name).train.adapter_learning_rate):
+        assert layout_of(tmp_path / "9") == FIRST_LAYOUTS[name]
     state, restored = restore(epath.Path(tmp_path), trainer)
 
     def by_role(state):
@@ -106,8 +116,10 @@ def test_every_value_of_a_first_format_checkpoint_finds_its_place(name, adapter_
 
 def test_a_first_format_run_resumes_half_way(medseg, train_command, trained_run, tmp_path):
     run = shutil.copytree(trained_run, tmp_path / "run")
-    record = json.loads((run / "run.json").read_text())
-    (run / "run.json").write_text(json.dumps(record | {"format_version": 1}))
+    for file in (run / "run.json", *run.glob("model*/model.json")):
+        record = json.loads(file.read_text())
+        del record["recipe"]["model"]["kernels"]  # A later setting.
+        file.write_text(json.dumps(record | {"format_version": 1}))
     shutil.rmtree(run / "checkpoints/24")
     trainer = trainer_of(load_recipe("l3seg-tiny"))
     state, stopping = jax.device_get(restore(epath.Path(run / "checkpoints"), trainer))
@@ -120,6 +132,7 @@ def test_a_first_format_run_resumes_half_way(medseg, train_command, trained_run,
     plain = state._replace(**unpack(state.params), optimizer=(adam, *others))
     shutil.rmtree(run / "checkpoints")
     write_first_format(run / f"checkpoints/{state.step}", plain, stopping)
+    assert layout_of(run / f"checkpoints/{state.step}") == FIRST_LAYOUTS["l3seg-tiny"]
     medseg(*train_command, "--out", run)
     assert_same_run(run, trained_run)
     assert json.loads((run / "run.json").read_text())["format_version"] == 2
