@@ -28,6 +28,7 @@ from medseg_jax.models.protocol import Arrays, Preprocessing
 _SPLIT = "cases"
 # Unpacking would be most of a read. Larger images go to slower models, and would fill the cache.
 _LARGEST_UNCOMPRESSED_BYTES = 2**20
+_LARGEST_KEPT_BYTES = 2**29
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -69,15 +70,23 @@ class PackedMask:
 
 
 class Store:
-    """Reads what `PreparedCases` wrote. TFDS's own decoding would hold the GIL three times as long."""
+    """Reads what `PreparedCases` wrote. A small store keeps its examples in memory, once they are read."""
 
     def __init__(self, records: Sequence[bytes], preprocessing: Preprocessing) -> None:
         self._records, self._layout = records, preprocessing.layout()
+        is_small = len(records) * _example_bytes(preprocessing) <= _LARGEST_KEPT_BYTES
+        self._kept: dict[int, tuple[Arrays, PackedMask]] | None = {} if is_small else None
 
     def __len__(self) -> int:
         return len(self._records)
 
     def __getitem__(self, row: int) -> tuple[Arrays, PackedMask]:
+        if self._kept is None:
+            return self._read(row)
+        return self._kept.get(row) or self._kept.setdefault(row, self._read(row))
+
+    def _read(self, row: int) -> tuple[Arrays, PackedMask]:
+        # TFDS's own decoding would hold the GIL three times as long.
         features = tf_example_pb2.Example.FromString(self._records[row]).features.feature
 
         def content(name: str) -> bytes:
@@ -104,9 +113,8 @@ class PreparedCases(OfflineBuilder, skip_registration=True):  # type: ignore[cal
         super().__init__(data_dir)
 
     def writer_options(self) -> str:
-        layout = self._preprocessing.layout().values()
-        size = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in layout)
-        return super().writer_options() + (",uncompressed" if size <= _LARGEST_UNCOMPRESSED_BYTES else "")
+        is_small = _example_bytes(self._preprocessing) <= _LARGEST_UNCOMPRESSED_BYTES
+        return super().writer_options() + (",uncompressed" if is_small else "")
 
     def _info(self) -> tfds.core.DatasetInfo:
         arrays = {
@@ -141,6 +149,10 @@ def prepare(cases: Sequence[Case], preprocessing: Preprocessing) -> list[Example
     open_store = functools.cache(lambda: _open_store(cases, preprocessing, digests))
     cluster.from_leader(lambda: len(open_store()))
     return [Example(case, *digests[row], open_store(), row) for row, case in enumerate(cases)]
+
+
+def _example_bytes(preprocessing: Preprocessing) -> int:
+    return sum(math.prod(shape) * np.dtype(kind).itemsize for shape, kind in preprocessing.layout().values())
 
 
 def _open_store(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import mmap
 import os
 import tempfile
 import threading
@@ -64,8 +65,9 @@ class PromptEncoder:
             mask = np.zeros(features.shape[:2], bool)
             for row, prompt in enumerate(prompts):
                 offset, tokens = self._spans[prompt]
-                self._file.seek(offset)
-                self._file.readinto(features[row, :tokens].view(np.uint8).data)
+                # A read of the file would give up the GIL for each prompt, and queue for it again.
+                target = features[row, :tokens].reshape(-1).view(np.uint8).data
+                target[:] = self._mapped[offset : offset + len(target)]
                 mask[row, :tokens] = True
         return features, mask
 
@@ -82,3 +84,5 @@ class PromptEncoder:
         for row, (prompt, ids) in enumerate(group):
             self._spans[prompt] = (self._file.seek(0, os.SEEK_END), len(ids))
             self._file.write(features[row, : len(ids)].tobytes())
+        self._file.flush()
+        self._mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -18,7 +18,13 @@ Batch = Mapping[str, Any]
 
 
 def stack(items: Sequence[Arrays]) -> Arrays:
-    return {name: np.stack([item[name] for item in items]) for name in items[0]}
+    """The items have one layout. `np.stack` would give up the GIL for each, and queue for it again."""
+
+    def joined(name: str, first: np.ndarray) -> np.ndarray:
+        content = bytearray().join(np.ascontiguousarray(item[name], first.dtype).data for item in items)
+        return np.frombuffer(content, first.dtype).reshape(len(items), *first.shape)
+
+    return {name: joined(name, first) for name, first in items[0].items()}
 
 
 class Machine(NamedTuple):

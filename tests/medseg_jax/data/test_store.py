@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import functools
 import os
 import time
 import tracemalloc
@@ -7,6 +8,7 @@ import tracemalloc
 import jax
 import numpy as np
 import pytest
+import tensorflow_datasets as tfds
 from etils import epath
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,7 +20,7 @@ from medseg_jax.data.case import Case
 from medseg_jax.data.loader import plan_batches, read_batches
 from medseg_jax.data.splits import split_for_evaluation, split_for_training
 from medseg_jax.models.augment import random_zoom
-from medseg_jax.models.preprocessing import Stretch
+from medseg_jax.models.preprocessing import Letterbox, Stretch
 
 
 @pytest.fixture
@@ -39,6 +41,23 @@ def test_the_store_keeps_order_and_the_truth_at_its_own_size(cases):
         assert arrays["image"].shape == (8, 8, 3) and (arrays["image"] == index).all()
         assert set(np.unique(arrays["mask"])) == {0, 1}
         assert truth.unpack().shape == (9, 13) and truth.unpack().sum() == 9 + 13 - 1
+
+
+@pytest.mark.parametrize(
+    "preprocessing", [Stretch(8), Letterbox(512, 16, False)], ids=["plain", "compressed"]
+)
+@pytest.mark.parametrize("kept_bytes", [0, 2**29])
+def test_the_store_reads_what_tfds_would(cases, preprocessing, kept_bytes, tmp_path, monkeypatch):
+    monkeypatch.setenv("MEDSEG_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(store, "_LARGEST_KEPT_BYTES", kept_bytes)
+    example = store.prepare(cases[:2], preprocessing)[1]
+    (file,) = tmp_path.glob("cache/**/*array_record*")
+    record = tfds.builder_from_directory(file.parent).as_data_source("cases")[1]
+    arrays, truth = example.store[1]
+    jax.tree.map(functools.partial(np.testing.assert_array_equal, strict=True), arrays, record["arrays"])
+    assert (truth.bits, truth.height, truth.width) == (record["truth"], *record["shape"])
+    assert (example.read()[0]["image"] is arrays["image"]) == bool(kept_bytes)
+    assert file.stat().st_size < 2**20
 
 
 def test_only_new_content_or_preprocessing_is_prepared_again(cases, monkeypatch):
