@@ -5,8 +5,10 @@ arguments, the logs, and checkpoints and models of the full size.
 """
 
 import contextlib
+import gc
 import itertools
 import logging
+import os
 import time
 from unittest import mock
 
@@ -16,9 +18,15 @@ from etils import epath
 from PIL import Image
 
 from benchmarks.commands import scratch, write_random_encoders
+from benchmarks.timing import timed
+from medseg_jax import process
 from medseg_jax.commands import train
 from medseg_jax.console import console
+from medseg_jax.data import store
+from medseg_jax.data.folders import read_folders
+from medseg_jax.data.loader import plan_batches, read_batches
 from medseg_jax.data.phantoms import write_phantoms
+from medseg_jax.models.preprocessing import Stretch
 from medseg_jax.recipes import load_recipe, with_folders
 from medseg_jax.segmenter import Segmenter
 from medseg_jax.training import loop
@@ -108,22 +116,39 @@ def time_run(title, recipe, out):
     end, (start, busy_before) = time.perf_counter(), starts[epoch_steps]
     whole, bare = (end - start) / epochs, (device.busy - busy_before) / epochs
     print(
-        f"{title:<20}{whole:.3f} s an epoch, {bare:.3f} s bare: {whole / bare - 1:+.1%}, with "
-        f"{save.call_count} checkpoints and {end - device.free_at:.2f} s after the last step",
+        f"{title:<20}{whole:.3f} s an epoch, {bare:.3f} s bare: {whole / bare - 1:+.1%}. In {epochs} "
+        f"epochs, with {save.call_count} checkpoints and {end - device.free_at:.2f} s after the last step.",
         flush=True,
     )
 
 
-def keep_up(options, epochs=50):
-    """BUSI's counts and its median size. Every epoch asks for a checkpoint and a model."""
+def time_loader(recipe, steps=200):
+    """A data set of BUSI's size stays in memory. A larger one is read from its file in every epoch."""
+    (cases,), cores = read_folders(recipe.data), sorted(os.sched_getaffinity(0))
+    for title, kept_bytes in (("The loader", store._LARGEST_KEPT_BYTES), ("With nothing kept", 0)):
+        rates = []
+        for count in sorted({1, len(cores)}):
+            os.sched_setaffinity(0, cores[:count])
+            with mock.patch.object(store, "_LARGEST_KEPT_BYTES", kept_bytes):
+                examples = store.prepare(cases, Stretch(recipe.model.image_size))
+            batches = read_batches(plan_batches(examples, recipe.train.batch_size, 0, steps))
+            seconds, images = timed(lambda batches=batches: sum(len(prompts) for _, prompts in batches))
+            rates.append(f"{images / seconds:.0f} images/s on {count} of {len(cores)} cores")
+        print(f"{title:<20}{', '.join(rates)}", flush=True)
+
+
+def keep_up(options):
+    """BUSI's counts, and about its images' size. Every epoch asks for a checkpoint and a model."""
     logging.getLogger("absl").setLevel(logging.CRITICAL)
     console.quiet = True
+    gc.set_threshold(process._OBJECTS_BETWEEN_COLLECTIONS)  # As the command does.
     with scratch() as folder:
-        settings = write_random_encoders(folder) | {"train.epochs": 1 + epochs, "data.validation_fraction": 0}
-        for title, splits in (("Without validation", ["train"]), ("With validation", BUSI)):
+        settings = write_random_encoders(folder) | {"data.validation_fraction": 0}
+        for title, splits, epochs in (("With validation", BUSI, 30), ("Without validation", ["train"], 100)):
             scans = folder / title / "scans"
             write_phantoms(epath.Path(scans), {split: BUSI[split] for split in splits})
             for path in scans.glob("*/val_*"):  # Only scoring depends on an image's own size.
                 Image.open(path).resize(BUSI_SIZE, Image.Resampling.NEAREST).save(path)
-            recipe = with_folders(load_recipe("l3seg", settings), [str(scans)])
+            recipe = with_folders(load_recipe("l3seg", settings | {"train.epochs": 1 + epochs}), [str(scans)])
             time_run(title, recipe, folder / title / "run")
+        time_loader(recipe)

@@ -170,7 +170,9 @@ class Loop:
             self._end_epoch(step, milestone.scoring, journal)
         is_due = milestone.must_save or self.stopping.stopped or step == self.stopping.best_step
         if is_due and step > self._saved_step:
-            saver.submit(Snapshot(step, milestone.state, dataclasses.replace(self.stopping), milestone.must_save))
+            saver.submit(
+                Snapshot(step, milestone.state, dataclasses.replace(self.stopping), milestone.must_save)
+            )
             self._saved_step = step
 
     def _epoch_of(self, step: int) -> int:
