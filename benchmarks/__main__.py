@@ -15,6 +15,7 @@ ROWS = {
     "l3seg-train": ("l3seg", "train", {}),
     "l3seg-train-1": ("l3seg", "train", {"batch_size": 1}),
     "l3seg-train-other": ("l3seg", "train", {"batch_size": 12, "image_size": 288}),
+    "l3seg-batches": ("l3seg", "batch_sizes", {}),
     "l3seg-infer": ("l3seg", "infer", {}),
     "l3seg-infer-1": ("l3seg", "infer", {"batch_size": 1}),
     "l3seg-infer-other": ("l3seg", "infer", {"batch_size": 12, "image_size": 288}),
@@ -34,6 +35,7 @@ ROWS = {
     "help": ("commands", "show_help", {}),
     "data": ("commands", "data", {}),
     "commands": ("commands", "train_and_predict", {}),
+    "whole-run": ("commands", "whole_run", {}),
     "convert": ("commands", "convert", {}),
 }
 
@@ -50,7 +52,6 @@ def main():
     parser.add_argument(
         "--sam", choices=["base", "large", "huge"], help="by default base on a CPU, else huge"
     )
-    parser.add_argument("--stock-allocator", action="store_true", help="as in a Python program of your own")
     parser.add_argument("--source", help="the model for the convert row, in place of a random one")
     options = parser.parse_args()
     if unknown := set(options.rows) - set(ROWS):
@@ -62,8 +63,7 @@ def main():
         failed = [row for row in options.rows or ROWS if subprocess.run([*command, row]).returncode]
         sys.exit(f"These rows failed: {', '.join(failed)}" if failed else 0)
     module, function, arguments = ROWS[options.rows[0]]
-    if not options.stock_allocator:  # As the command does. The peers get the same.
-        allocator.keep_freed_memory()
+    allocator.keep_freed_memory()  # As the command and `load` do. The peers get the same.
     print(f"\n== {options.rows[0]}", flush=True)
     getattr(importlib.import_module(f"benchmarks.{module}"), function)(options, **arguments)
 

@@ -91,23 +91,27 @@ def data(options, images=2000, batch_size=32, steps=300):
         rate("The loader alone", batch_size * steps, lambda: sum(1 for _ in batches))
 
 
+def _training(folder, settings):
+    """The command for L³Seg with the paper's encoders at batch 8, from `scans` to `run` in the folder."""
+    settings = write_random_encoders(folder) | {"train.batch_size": 8} | settings
+    places = ["--data", folder / "scans", "--out", folder / "run"]
+    return [*MEDSEG, "train", "l3seg", *places, *(f"--set={key}={value}" for key, value in settings.items())]
+
+
+def whole_run(options):
+    with scratch() as folder:
+        write_phantoms(epath.Path(folder / "scans"), {"train": 80, "val": 24, "test": 24})
+        train = _training(folder, {"train.epochs": 4})
+        measure({"train, 4 epochs of 10 steps, cold": lambda: run(*train)}, rounds=1)
+
+
 def train_and_predict(options, test_images=64):
     """L³Seg with the paper's encoders."""
     with scratch() as folder:
         scans, model = folder / "scans", folder / "run"
         write_phantoms(epath.Path(scans), {"train": 8, "test": test_images})
-        settings = write_random_encoders(folder) | {"train.epochs": 1, "train.batch_size": 8}
-        settings |= {"data.validation_fraction": 0}
-        train = [
-            "train",
-            "l3seg",
-            "--data",
-            scans,
-            "--out",
-            model,
-            *(f"--set={k}={v}" for k, v in settings.items()),
-        ]
-        measure({"train, one step, cold": lambda: run(*MEDSEG, *train)}, rounds=1)
+        train = _training(folder, {"train.epochs": 1, "data.validation_fraction": 0})
+        measure({"train, one step, cold": lambda: run(*train)}, rounds=1)
 
         predict = [*MEDSEG, "predict", model, "--out", folder / "masks", "--text=the dark lesion"]
         images = sorted(scans.glob("images/test_*"))

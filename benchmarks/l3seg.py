@@ -18,6 +18,7 @@ from benchmarks.race import (
     race,
 )
 from benchmarks.rehearsal import sized_recipe
+from benchmarks.timing import print_table, take_turns
 from medseg_jax.segmenter import Request, Segmenter
 from medseg_nn import merge
 
@@ -106,6 +107,15 @@ def train(options, batch_size=None, image_size=224):
 
     candidates = {OURS: contest.our_step()} | contest.peers(options, peer, True)
     race(options, f"L³Seg training step, {contest.title}", candidates, models.step_cost(contest.recipe))
+
+
+def batch_sizes(options):
+    """Equally many images, in steps of 8 and in one of the recipe's 32."""
+    small, large = (Contest(size, 224).our_step() for size in (8, 32))
+    candidates = {"4 steps of 8": lambda: [small() for _ in range(4)], "1 step of 32": large}
+    for run in candidates.values():
+        run()
+    print_table(take_turns(candidates, options.rounds), {})
 
 
 def profile(options):

@@ -1,5 +1,6 @@
 """A recipe's training step, compiled for a card."""
 
+import importlib.util
 import os
 from typing import Any
 
@@ -22,6 +23,7 @@ _USUAL_SHARE = "0.75"
 _SHARE_SETTINGS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 # Only constants of the schedule depend on them.
 _STEPS, _EPOCH_STEPS = 1000, 100
+_OUR_KERNELS = "__gpu$xla.gpu.triton"
 
 
 def outline_step(
@@ -38,7 +40,8 @@ def plan_step(recipe: Recipe, card: Card, count: int = 1) -> dict[str, Any]:
     """What one of `count` devices holds, launches and moves in a step, if our kernels pass their trials."""
     mesh, limit = devices.mesh_of(card.devices(count)), int(card.memory_bytes * _share_of_card())
     dtype = np.dtype("float32" if recipe.model.precision == "float32" else jax.numpy.bfloat16)
-    machine = Machine(dtype, count, limit, lambda *_: "triton" if dtype.itemsize == 2 else "portable")
+    has_kernels = dtype.itemsize == 2 and importlib.util.find_spec("jax.experimental.pallas.triton")
+    machine = Machine(dtype, count, limit, lambda cases, _: "triton" if cases and has_kernels else "portable")
     step, batch, beside = outline_step(recipe, mesh, machine)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # Pallas learns the card from it.
         compiled = step.compile(batch)
@@ -51,6 +54,7 @@ def plan_step(recipe: Recipe, card: Card, count: int = 1) -> dict[str, Any]:
         "devices": count,
         "precision": dtype.name,
         "kernels": traffic.launches(kernels),
+        "fused_kernels": traffic.launches([each for each in kernels if each.operation == _OUR_KERNELS]),
         "bytes_moved": traffic.bytes_moved(kernels),
         "memory_bytes": held,
         "frozen_encoder_bytes": beside,

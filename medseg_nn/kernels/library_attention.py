@@ -4,9 +4,11 @@ import math
 
 import jax
 import jax.numpy as jnp
+from jax._src.cudnn import fused_attention_stablehlo as cudnn_rules
 from jaxtyping import Array, Float
 
-_CUDNN_CHANNELS, _TPU_LANES, _SPLASH_BLOCK = 8, 128, 512
+_CUDNN_CHANNELS, _CUDNN_WIDEST = 8, 128
+_TPU_LANES, _SPLASH_BLOCK = 128, 512
 
 
 def cudnn(
@@ -14,9 +16,12 @@ def cudnn(
     key: Float[Array, "*batch heads k d"],
     value: Float[Array, "*batch heads k e"],
 ) -> Float[Array, "*batch heads q e"]:
-    """It needs 16-bit inputs, and heads of at most 128 channels on an A100 and 256 on an H100."""
+    """It needs 16-bit inputs, and heads of at most 128 channels, or 256 on Hopper."""
     width = max(query.shape[-1], value.shape[-1])
     width += -width % _CUDNN_CHANNELS
+    # JAX would let them pass, and the gradient would then fail to compile.
+    if width > _CUDNN_WIDEST and cudnn_rules.check_compute_capability("10.0"):
+        raise NotImplementedError(f"After Hopper it takes heads of {_CUDNN_WIDEST} channels, not {width}.")
 
     def arrange(x: Array) -> Float[Array, "b tokens heads width"]:
         x = x.reshape(-1, *x.shape[-3:]).swapaxes(1, 2)

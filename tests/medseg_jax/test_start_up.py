@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from medseg_jax import UserError
-from medseg_jax.models.initial import initial_variables
+from medseg_jax.models.initial import _PHILOX, initial_variables
 from medseg_jax.saved_model import read_saved_model
 from medseg_nn import AdaptedDense, Adapter, Bert, BertConfig
 from medseg_nn.parameters import variable_shapes
@@ -26,6 +26,12 @@ def test_new_variables_are_those_that_flax_draws():
     jax.tree.map(
         np.testing.assert_array_equal, initial_variables(layer, [x], {"kernel": kernel}, 7, None), expected
     )
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+def test_every_platform_draws_with_one_generator(platform):
+    draw = jax.jit(lambda: jax.random.normal(jax.random.key(7, impl=_PHILOX), (3,)))
+    assert "algorithm =  PHILOX" in draw.trace().lower(lowering_platforms=(platform,)).as_text()
 
 
 def test_a_parameter_of_another_shape_is_refused():

@@ -69,8 +69,10 @@ def gradient_program(backend, side, width):
     return str(jax.make_jaxpr(loss)(*inputs))
 
 
+@pytest.mark.filterwarnings("ignore::medseg_nn.kernels.KernelRefused")
 @pytest.mark.parametrize(
-    ("capability", "side", "fused"), [("8.0", 14, True), ("8.0", 64, False), ("9.0", 64, True)]
+    ("capability", "side", "fused"),
+    [("8.0", 14, True), ("8.0", 64, False), ("9.0", 64, True), ("10.0", 14, True), ("10.0", 64, False)],
 )
 def test_vit_h_uses_cudnn_as_far_as_the_card_allows(capability, side, fused, monkeypatch):
     pretend_gpu(monkeypatch, capability)

@@ -1,7 +1,9 @@
 """Lowering shows that a step can be written for a platform, not that it compiles there or runs fast."""
 
+import re
 import types
 
+import jax
 import jax.numpy as jnp
 import pytest
 from jax.sharding import AbstractMesh, AxisType
@@ -32,6 +34,16 @@ def test_the_full_size_step_lowers_for_eight_accelerators(recipe, platform, shar
     program = lowered_step(load_recipe(recipe, settings), mesh, backend, platform)
     assert "mhlo.num_partitions = 8" in program and "stablehlo.convolution" in program
     assert ("tpu_custom_call" in program) == (recipe == "vilmedsam" and platform == "tpu")
+
+
+@pytest.mark.parametrize("recipe", ["l3seg-tiny", "vilmedsam-tiny"])
+def test_a_float32_step_has_only_float32_products(recipe):
+    mesh, machine = AbstractMesh((1,), (devices.AXIS,), (AxisType.Auto,)), imagined_machine()
+    step, batch, _ = outline_step(load_recipe(recipe), mesh, machine._replace(dtype=jnp.dtype("float32")))
+    with jax.default_matmul_precision(None):
+        program = step.trace(batch).lower(lowering_platforms=("cuda",)).as_text()
+    products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", program)
+    assert products and all("HIGHEST" in product for product in products)
 
 
 def lower_with_cudnn():

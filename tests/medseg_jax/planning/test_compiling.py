@@ -82,7 +82,7 @@ def machine_code(folder):
     ids=["first swin", "last swin", "sam window", "sam global"],
 )
 def test_sharded_kernels_use_tensor_cores_and_spill_nothing(family, block, card, tmp_path):
-    program = compiled(*block, card, count=8, xla_dump_to=str(tmp_path))
+    program = compiled(*block, card, count=8, xla_dump_to=str(tmp_path), xla_dump_emitter_re="ptx")
     assert "all-reduce" in program and "all-gather" not in program
     names, codes, spills = zip(*machine_code(tmp_path), strict=True)
     assert set(names) == OUR_KERNELS[family]
@@ -119,7 +119,7 @@ def test_the_command_plans_l3seg_within_its_budget(tmp_path, monkeypatch):
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     plan = json.loads(done.stdout)["target"]
-    assert 500 < plan["kernels"] <= 1500 and 5e9 < plan["bytes_moved"] <= 22e9
+    assert 0 < plan["fused_kernels"] < plan["kernels"] <= 1500 and 5e9 < plan["bytes_moved"] <= 22e9
     assert 1e9 < plan["memory_bytes"] < plan["memory_limit_bytes"] and plan["fits"]
 
 
