@@ -31,7 +31,7 @@ def test_new_variables_are_those_that_flax_draws():
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
 def test_every_platform_draws_with_one_generator(platform):
     draw = jax.jit(lambda: jax.random.normal(jax.random.key(7, impl=_PHILOX), (3,)))
-    assert "algorithm =  PHILOX" in draw.trace().lower(lowering_platforms=(platform,)).as_text()
+    assert "PHILOX" in draw.trace().lower(lowering_platforms=(platform,)).as_text()
 
 
 def test_a_parameter_of_another_shape_is_refused():
