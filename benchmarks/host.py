@@ -144,7 +144,7 @@ def keep_up(options):
     gc.set_threshold(process._OBJECTS_BETWEEN_COLLECTIONS)  # As the command does.
     with scratch() as folder:
         settings = write_random_encoders(folder) | {"data.validation_fraction": 0}
-        for title, splits, epochs in (("With validation", BUSI, 30), ("Without validation", ["train"], 100)):
+        for title, splits, epochs in (("Without validation", ["train"], 100), ("With validation", BUSI, 50)):
             scans = folder / title / "scans"
             write_phantoms(epath.Path(scans), {split: BUSI[split] for split in splits})
             for path in scans.glob("*/val_*"):  # Only scoring depends on an image's own size.

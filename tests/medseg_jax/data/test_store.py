@@ -21,6 +21,7 @@ from medseg_jax.data.loader import plan_batches, read_batches
 from medseg_jax.data.splits import split_for_evaluation, split_for_training
 from medseg_jax.models.augment import random_zoom
 from medseg_jax.models.preprocessing import Letterbox, Stretch
+from medseg_jax.models.protocol import stack
 
 
 @pytest.fixture
@@ -58,6 +59,13 @@ def test_the_store_reads_what_tfds_would(cases, preprocessing, kept_bytes, tmp_p
     assert (truth.bits, truth.height, truth.width) == (record["truth"], *record["shape"])
     assert (example.read()[0]["image"] is arrays["image"]) == bool(kept_bytes)
     assert file.stat().st_size < 2**20
+
+
+def test_stacking_gives_what_numpy_would():
+    images = np.random.default_rng(0).integers(0, 256, (3, 4, 5, 3), np.uint8)
+    items = [{"view": x[:, ::-1].T, "mask": x[..., 0] > 99, "scalar": np.array(x.mean())} for x in images]
+    for name, array in stack(items).items():
+        np.testing.assert_array_equal(array, np.stack([item[name] for item in items]), strict=True)
 
 
 def test_only_new_content_or_preprocessing_is_prepared_again(cases, monkeypatch):
