@@ -126,7 +126,7 @@ class Segmenter:
 
     def batches(self, group: Sequence[Request], batch_size: int) -> Iterator[Batch]:
         """On the devices: a batch with each request's first prompt, then one with its second, and so on."""
-        padded = [*group, *group[-1:] * (batch_size - len(group))]
+        padded = [*group, *[group[-1]] * (batch_size - len(group))]
         inputs = stack([request.inputs for request in padded])
         for turn in range(max(len(request.prompts) for request in group)):
             prompts = [request.prompts[turn % len(request.prompts)] for request in padded]

@@ -92,7 +92,7 @@ class Store:
         def content(name: str) -> bytes:
             return features[name].bytes_list.value[0]
 
-        arrays = {
+        arrays: Arrays = {
             name: np.frombuffer(content(f"arrays/{name}"), dtype).reshape(shape)
             for name, (shape, dtype) in self._layout.items()
         }
