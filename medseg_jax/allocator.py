@@ -62,11 +62,7 @@ class Workspace:
         """Call between the end of one step and the start of the next."""
         if not _libc or self._size <= _GAP_BYTES:
             return
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        # XLA frees the block a moment after it has given its results.
-        while (moved := self._would_move(_libc)) and time.monotonic() < deadline:
-            time.sleep(0.001)
-        if moved:
+        if moved := not self._await_place(_libc):
             _libc.malloc_trim(0)
         if not (block := _libc.malloc(self._size)):  # Memory is short, which the step will report.
             return
@@ -76,7 +72,20 @@ class Workspace:
         spacer = _SMALLEST_CHUNK + (_TIDY_OFFSET - block - _SMALLEST_CHUNK) % _ALIGNMENT
         self._place = _libc.realloc(block, spacer - _CHUNK_HEADER)
 
-    def _would_move(self, libc: ctypes.CDLL) -> bool:
-        block = libc.malloc(self._size)
-        libc.free(block)
-        return abs((block or 0) - self._place) > _MARGIN_BYTES
+    def release(self) -> None:
+        """Hand the memory back, before other work that may need its own."""
+        if _libc and self._place:
+            self._await_place(_libc)
+            _libc.malloc_trim(0)
+            self._place = 0
+
+    def _await_place(self, libc: ctypes.CDLL) -> bool:
+        """Whether the next block would lie where the last did. XLA frees that a moment after its results."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while self._place and time.monotonic() < deadline:
+            block = libc.malloc(self._size)
+            libc.free(block)
+            if abs((block or 0) - self._place) <= _MARGIN_BYTES:
+                return True
+            time.sleep(0.001)
+        return False

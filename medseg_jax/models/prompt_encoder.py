@@ -73,7 +73,9 @@ class PromptEncoder:
 
     @functools.cached_property
     def _layers_on_device(self) -> Tree:
-        return jax.device_put({name: tree for name, tree in self.params.items() if name != "words"})
+        layers = jax.device_put({name: tree for name, tree in self.params.items() if name != "words"})
+        self.params = {**self.params, **layers}  # Which frees the host's copy.
+        return layers
 
     def _encode(self, group: Sequence[tuple[str, list[int]]], rows: int, length: int) -> None:
         padded, mask = np.zeros((rows, length), np.int32), np.zeros((rows, length), bool)

@@ -17,7 +17,7 @@ from medseg_jax.console import progress_bar, say
 from medseg_jax.data.loader import plan_batches, read_batches
 from medseg_jax.data.splits import Splits
 from medseg_jax.data.threads import PREFETCH_THREADS, in_threads
-from medseg_jax.devices import data_mesh, split_batch, wait_on_cpu
+from medseg_jax.devices import data_mesh, split_batch
 from medseg_jax.errors import Interrupted, UserError
 from medseg_jax.evaluator import Scoring, first_prompts
 from medseg_jax.metrics import summarise
@@ -158,7 +158,6 @@ class Loop:
 
     def _start_validation(self) -> Scoring:
         examples = self.splits["val"]
-        wait_on_cpu(self.trainer.state)
         self.segmenter.variables = self.trainer.variables()
         scoring = Scoring(self.segmenter, examples, [first_prompts(examples)], backlog_bytes=_BACKLOG_BYTES)
         self.segmenter.variables = {}  # They may be a gathered copy.

@@ -181,5 +181,7 @@ class Trainer:
         return self._unpack(on_own_devices(trained, self.mesh, devices.local_mesh()))
 
     def variables(self) -> Tree:
-        """As `trained`, with the frozen parameters."""
+        """As `trained`, with the frozen parameters, for work between steps."""
+        wait_on_cpu(self.state)
+        self._workspace.release()
         return merge(on_own_devices({"params": self.frozen}, self.mesh, devices.local_mesh()), self.trained())
