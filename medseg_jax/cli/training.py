@@ -43,8 +43,9 @@ def info(
         raise UserError("--set changes a recipe. Name one, as in `medseg info l3seg --set model.rank=4`.")
     if (target is not None and recipe is None) or (devices and target is None):
         raise UserError("A plan needs a recipe and a card, as in `medseg info l3seg --target a100`.")
-    if target is not None:  # A login node has no driver, and a busy node's cards must be left alone.
-        os.environ["JAX_PLATFORMS"] = "cpu"
+    if target is not None:
+        os.environ["JAX_PLATFORMS"] = "cpu"  # A login node has no driver, and a busy node's cards are taken.
+        os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)  # No job may find this untuned code.
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # XLA logs two minutes of compiling as an error.
 
     from medseg_jax.commands.info import describe_installation, describe_recipe

@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
 from medseg_jax import devices
+from medseg_jax.console import say
 from medseg_jax.errors import UserError
 from medseg_jax.models.protocol import Batch, Machine
 from medseg_jax.models.registry import outline_model
@@ -43,6 +44,7 @@ def plan_step(recipe: Recipe, card: Card, count: int = 1) -> dict[str, Any]:
     has_kernels = dtype.itemsize == 2 and importlib.util.find_spec("jax.experimental.pallas.triton")
     machine = Machine(dtype, count, limit, lambda cases, _: "triton" if cases and has_kernels else "portable")
     step, batch, beside = outline_step(recipe, mesh, machine)
+    say(f"Compiling the step for {count} × {card.name}. That can take a few minutes.")
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # Pallas learns the card from it.
         compiled = step.compile(batch)
     memory: Any = compiled.memory_analysis()

@@ -114,12 +114,14 @@ def test_a_global_block_of_vit_h_moves_under_two_gigabytes():
 def test_the_command_plans_l3seg_within_its_budget(tmp_path, monkeypatch):
     monkeypatch.setenv("MEDSEG_CACHE", str(tmp_path))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    monkeypatch.delenv("JAX_PLATFORMS")
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     command = [sys.executable, "-m", "medseg_jax", "info", "l3seg", "--target", "a100", "--json"]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
     plan = json.loads(done.stdout)["target"]
     assert 0 < plan["fused_kernels"] < plan["kernels"] <= 1500 and 5e9 < plan["bytes_moved"] <= 22e9
+    assert not list(tmp_path.rglob("*-cache"))
     assert 1e9 < plan["memory_bytes"] < plan["memory_limit_bytes"] and plan["fits"]
 
 

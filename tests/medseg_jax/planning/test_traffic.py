@@ -1,4 +1,5 @@
 import importlib.util
+import os
 
 import pytest
 
@@ -53,6 +54,5 @@ def test_a_plan_that_cannot_be_made_says_what_it_lacks(arguments, remedy, medseg
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda name, *rest: None if "cuda" in name else find(name, *rest)
     )
-    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    monkeypatch.setenv("TF_CPP_MIN_LOG_LEVEL", "1")
+    monkeypatch.setattr(os, "environ", dict(os.environ))
     assert remedy in medseg("info", *arguments, fails=True)
