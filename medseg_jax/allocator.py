@@ -23,7 +23,11 @@ def share_one_heap() -> bool:
     A thread never leaves its heap, and XLA starts its own as soon as JAX looks for devices.
     """
     plugins = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
-    if platform.libc_ver()[0] != "glibc" or (plugins and os.environ.get("JAX_PLATFORMS") != "cpu"):
+    for_accelerator = plugins and os.environ.get("JAX_PLATFORMS") != "cpu"
+    tuned_by_user = any(name.startswith("MALLOC_") for name in os.environ) or any(
+        "alloc" in os.environ.get(name, "") for name in ("GLIBC_TUNABLES", "LD_PRELOAD")
+    )
+    if platform.libc_ver()[0] != "glibc" or for_accelerator or tuned_by_user:
         return False
     return bool(ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1))
 
@@ -50,8 +54,8 @@ def keep_freed_memory() -> None:
 class Workspace:
     """Keeps the temporaries of one step after another in the same memory.
 
-    Left alone they come to fill three places: glibc splits a crumb off the end of an aligned block, its thread
-    cache holds on to that, and the space is then a few bytes too small for the next block (bug 30723).
+    Left alone they come to fill three places. glibc splits a crumb off the end of an aligned block, its
+    thread cache holds on to that, and the space is then a few bytes too small for the next (bug 30723).
     Turning that cache off ends the growth, but makes a step a quarter slower.
     """
 

@@ -14,6 +14,8 @@ from medseg_nn.kernels import Backend
 from medseg_nn.window_attention import attend_in_windows
 from medseg_nn.windows import Windows
 
+_MOST_PIXELS = 2**21
+
 
 class Operand(NamedTuple):
     """Normally distributed about `mean`. Its gradient is taken if it `varies`."""
@@ -39,6 +41,11 @@ class Case(Protocol):
 
 # By the name of the operation, as a model's `backend` field has it.
 Cases = Mapping[str, Sequence[Case]]
+
+
+def images_to_try(images: int, side: int) -> int:
+    """A device's batch, up to what fills a card. More would only cost memory, which inference may lack."""
+    return max(min(images, _MOST_PIXELS // side**2), 1)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,9 +14,10 @@ from medseg_jax import cluster
 from medseg_jax.array_cache import fingerprint
 from medseg_jax.cache import cache_root
 from medseg_jax.console import say
+from medseg_jax.errors import UserError
 from medseg_jax.files import write_json
 from medseg_jax.kernels.cases import Case, Cases
-from medseg_jax.kernels.trial import Outcome, try_out
+from medseg_jax.kernels.trial import Outcome, first_line, try_out
 from medseg_nn.kernels import Backend, Backends
 
 
@@ -52,18 +53,25 @@ def _choose(
     device = jax.local_devices()[0]
     machine = device.device_kind, device.client.platform_version, jax.__version__
     record = cache_root() / "kernels" / f"{operation}-{fingerprint(question, machine, *_sources())}.json"
-    with contextlib.suppress(FileNotFoundError, ValueError, KeyError):
+    with contextlib.suppress(OSError, ValueError, KeyError):
         return json.loads(record.read_bytes())["chosen"]
 
     say(f"Checking and timing the kernels for {operation} on this {device.device_kind}, once.")
-    outcomes = try_out(cases, backends, dtype)
+    try:
+        outcomes = try_out(cases, backends, dtype)
+    except jax.errors.JaxRuntimeError as failure:  # As on a crowded card. The next job tries again.
+        say(f"{operation} falls back to its plain form, since the trial failed: {first_line(failure)}.")
+        return "portable"
     seconds = {backend: outcome.seconds for backend, outcome in outcomes.items() if outcome.seconds}
     chosen = min(seconds, key=seconds.__getitem__)
     if chosen == "portable":
         reasons = "; ".join(_reason(backend, outcomes[backend], seconds[chosen]) for backend in backends)
         say(f"{operation} falls back to its plain form ({reasons}). Delete {record} to try again.")
     details = {backend: outcome._asdict() for backend, outcome in outcomes.items()}
-    write_json(record, {"chosen": chosen, "device": device.device_kind, "outcomes": details})
+    try:
+        write_json(record, {"chosen": chosen, "device": device.device_kind, "outcomes": details})
+    except (OSError, UserError) as failure:
+        say(f"The next job will repeat this trial, since its result cannot be kept: {first_line(failure)}.")
     return chosen
 
 

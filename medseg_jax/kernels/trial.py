@@ -1,6 +1,7 @@
 """Checking an operation's kernels against its plain form on this process's first device, and timing them."""
 
 import functools
+import re
 import time
 import warnings
 from collections.abc import Mapping, Sequence
@@ -13,8 +14,11 @@ from medseg_jax.devices import in_precision
 from medseg_jax.kernels.cases import Case
 from medseg_nn.kernels import Backend, KernelRefused
 
-# Of any one result or gradient. Two right forms in bfloat16 differ by up to about 1e-2.
+# Of any one result or gradient, in norm. Two right forms in bfloat16 differ by up to about 1e-2.
 _TOLERANCES = {"bfloat16": 3e-2, "float32": 1e-3}
+# A few wrong values would vanish in a norm. One may be off by this many tolerances of the largest value.
+_LOCAL_SLACK = 5
+_FULL_DEVICE = re.compile(r"out of memory(?! in memory space vmem)", re.IGNORECASE)
 _ROUNDS, _CALLS = 3, 5
 _Operands = Sequence[Mapping[str, Any]]
 
@@ -60,25 +64,41 @@ def try_out(cases: Sequence[Case], backends: Sequence[Backend], dtype: np.dtype)
         fused = forward_and_backward(cases, backend, dtype)
         try:
             with warnings.catch_warnings(action="error", category=KernelRefused):
-                actual = jax.device_get(fused(operands))
+                actual = jax.device_get((fused(operands), _forward(cases, backend, dtype)(operands)))
         except Exception as failure:  # Compilers and libraries raise many types.
-            if "Out of memory" in str(failure):  # That says nothing lasting about the kernel.
+            if _FULL_DEVICE.search(str(failure)):  # That says nothing lasting about the kernel.
                 raise
-            return Outcome(fault=(str(failure).strip() or repr(failure)).splitlines()[0][:160].rstrip("."))
-        error = float(np.max(jax.tree.leaves(jax.tree.map(_relative_error, actual, expected))))
+            return Outcome(fault=first_line(failure))
+        errors = jax.tree.map(_relative_error, actual, (expected, [each["result"] for each in expected]))
+        error = float(np.max(jax.tree.leaves(errors)))
         if not error < _TOLERANCES[dtype.name]:
             return Outcome(fault=f"its results differ from the plain form's by {error:.1e}")
         return Outcome(_seconds(functools.partial(fused, operands)), error)
 
-    return {"portable": Outcome(_seconds(functools.partial(plain, operands)))} | {
-        backend: outcome(backend) for backend in backends
-    }
+    outcomes: dict[Backend, Outcome] = {"portable": Outcome(_seconds(functools.partial(plain, operands)))}
+    return outcomes | {backend: outcome(backend) for backend in backends}
+
+
+def first_line(failure: Exception) -> str:
+    return (str(failure).strip() or repr(failure)).splitlines()[0][:160].rstrip(".")
+
+
+def _forward(cases: Sequence[Case], backend: Backend, dtype: np.dtype) -> jax.stages.Wrapped:
+    """As in inference, where a kernel that keeps nothing for a gradient is another kernel."""
+
+    def results(operands: _Operands) -> list[jax.Array]:
+        return [case(backend, **own) for case, own in zip(cases, operands, strict=True)]
+
+    return jax.jit(in_precision(dtype, results))
 
 
 def _relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
-    actual, expected = actual.astype(np.float32), expected.astype(np.float32)
+    expected = expected.astype(np.float32)
+    difference = actual.astype(np.float32) - expected
     # A gradient that is zero by symmetry has only rounding errors.
-    return float(np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1))
+    overall = np.linalg.norm(difference) / np.maximum(np.linalg.norm(expected), 1)
+    local = np.abs(difference).max() / np.maximum(np.abs(expected).max(), 1)
+    return float(np.maximum(overall, local / _LOCAL_SLACK))
 
 
 def _seconds(run: functools.partial) -> float:

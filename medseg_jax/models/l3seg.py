@@ -14,7 +14,7 @@ from l3seg_jax import L3Seg, L3SegConfig, SwinConfig
 from l3seg_jax.window_attention import windows_of
 from medseg_jax.data.case import Case
 from medseg_jax.errors import UserError
-from medseg_jax.kernels.cases import Cases, L3Case, ShiftedWindowsCase
+from medseg_jax.kernels.cases import Cases, L3Case, ShiftedWindowsCase, images_to_try
 from medseg_jax.models.augment import random_zoom
 from medseg_jax.models.bases import RANDOM_TINY, Base, fetch_base, load_base
 from medseg_jax.models.cost import count_multiply_adds, count_parameters
@@ -206,12 +206,16 @@ def _fitted(recipe: Recipe, config: L3SegConfig, machine: Machine) -> L3Seg:
 
 def _kernel_cases(config: L3SegConfig, images: int, image_size: int) -> Cases:
     """Each stage's attention, and its projections of each shape."""
-    swin, trains, layers, attentions = config.vision, config.projection == "dense", [], []
+    swin, images = config.vision, images_to_try(images, image_size)
+    trains, layers, attentions = config.projection == "dense", [], []
     for stage, heads in enumerate(swin.heads):
         side, width = -(-image_size // (swin.patch << stage)), swin.width << stage
         hidden, windows = int(swin.mlp_ratio * width), windows_of(swin, stage, True, side, side)
-        shapes = (width, width), (width, hidden), (hidden, width)
+        merging = [(2 * width, width)] if stage else []
+        shapes = (width, width), (width, hidden), (hidden, width), *merging
         layers += [L3Case(images * side**2, *shape, config.rank) for shape in shapes]
+        if stage and config.fusion:
+            layers.append(L3Case(images * _PLANNED_TOKENS, config.text.width, width, config.rank))
         attentions.append(ShiftedWindowsCase(images, windows, heads, width, swin.version == 2, trains))
     return {"l3": layers if config.projection == "l3" else [], "window_attention": attentions}
 

@@ -25,7 +25,7 @@ def build_model(recipe: Recipe, saved: SavedModel | None = None) -> Model:
 
 
 def outline_model(recipe: Recipe, machine: Machine) -> tuple[Model, Batch, int]:
-    """The model and a training batch as shapes, and the bytes of the frozen encoder that makes its prompts."""
+    """The model and a training batch as shapes, and the bytes of its frozen text encoder or CLIP."""
     return _ADAPTERS[recipe.model.family].outline(recipe, machine)
 
 

@@ -18,7 +18,7 @@ from medseg_jax.data.case import Case
 from medseg_jax.data.threads import in_threads
 from medseg_jax.devices import in_precision
 from medseg_jax.errors import UserError
-from medseg_jax.kernels.cases import Cases, GridAttentionCase
+from medseg_jax.kernels.cases import Cases, GridAttentionCase, images_to_try
 from medseg_jax.models.attributor import PUBLISHED, TINY_CLIP, UNSET, Attributor, resolve_bottleneck
 from medseg_jax.models.augment import random_flips
 from medseg_jax.models.bases import RANDOM_TINY, digest_parameters, fetch_base, load_base
@@ -296,11 +296,8 @@ def model_config(settings: ViLMedSAMSettings, sam: Any) -> ViLMedSAMConfig:
 
 def _fitted(recipe: Recipe, sam: Any, machine: Machine) -> ViLMedSAM:
     """With `remat: auto`, blocks are recomputed only if keeping them would take a third of the memory."""
-    settings, images = (
-        cast(ViLMedSAMSettings, recipe.model),
-        recipe.train.images_at_once(machine.device_count),
-    )
-    config = model_config(settings, sam)
+    settings = cast(ViLMedSAMSettings, recipe.model)
+    config, images = model_config(settings, sam), recipe.train.images_at_once(machine.device_count)
     if settings.remat == "auto":
         kept = _KEPT_PER_CHANNEL * images * config.grid**2 * config.sam.width * config.sam.depth
         config = dataclasses.replace(
@@ -312,6 +309,7 @@ def _fitted(recipe: Recipe, sam: Any, machine: Machine) -> ViLMedSAM:
 
 def _kernel_cases(config: ViLMedSAMConfig, images: int) -> Cases:
     sam, decoder, grid = config.sam, config.decoder, config.grid
+    images = images_to_try(images, config.image_size)
     windows, heads = images * (-(-grid // sam.window)) ** 2, (sam.heads, sam.width // sam.heads)
     cross = GridAttentionCase(images, grid, decoder.heads, decoder.attention_width // decoder.heads, False)
     return {

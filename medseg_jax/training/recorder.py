@@ -4,7 +4,7 @@ import collections
 import math
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import jax
 
@@ -12,6 +12,8 @@ from medseg_jax.training.history import Line
 
 # The devices have this much work queued, which covers a pause of the host.
 STEPS_IN_FLIGHT = 8
+# Long steps need no such cover, and a signal would wait for them all.
+_LONG_STEP_SECONDS, _LONG_STEPS_IN_FLIGHT = 0.25, 2
 
 
 class NotFinite(Exception):
@@ -26,7 +28,7 @@ class StepRecorder:
         self._on_step, self._thread = on_step, ThreadPoolExecutor(1)
         self._pending: collections.deque[tuple[int, Future[None]]] = collections.deque()
         self._previous, self._failed = time.perf_counter(), False
-        self.logged_step = 0
+        self.logged_step, self._last_seconds = 0, math.inf
 
     def __enter__(self) -> "StepRecorder":
         return self
@@ -39,6 +41,10 @@ class StepRecorder:
     def record(self, step: int, metrics: Mapping[str, jax.Array]) -> None:
         self._pending.append((step, self._thread.submit(self._note, step, metrics)))
         self.wait(step - STEPS_IN_FLIGHT)
+        if (
+            self._last_seconds > _LONG_STEP_SECONDS
+        ):  # This wait raises nothing, so processes may differ in it.
+            wait([future for queued, future in self._pending if queued <= step - _LONG_STEPS_IN_FLIGHT])
 
     def wait(self, step: int) -> None:
         """Return once the steps up to this one are logged and known to be finite."""
@@ -52,5 +58,6 @@ class StepRecorder:
         self._failed = True  # Until this step is logged: the history must have no gap.
         if not all(map(math.isfinite, values.values())):
             raise NotFinite(step, "gradient" if math.isfinite(values["loss"]) else "loss")
-        self._on_step({"step": step, **values, "seconds": round(now - self._previous, 6)})
+        self._last_seconds = now - self._previous
+        self._on_step({"step": step, **values, "seconds": round(self._last_seconds, 6)})
         self._previous, self._failed, self.logged_step = now, False, step

@@ -84,10 +84,10 @@ class _Tiling(NamedTuple):
 
     def keys_of(self, tile: Array) -> Axis:
         row, columns = self.slots()
-        index = (tile * self.rows_per_tile + row) * self.width + columns.index
+        index = (tile * self.rows_per_tile + row) * self.width + columns.places
         if self.key_tiles * self.keys_per_tile == self.keys:
             return Axis(index)
-        valid = (columns.index < self.width) & (index < self.keys)
+        valid = (columns.places < self.width) & (index < self.keys)
         return Axis(jnp.where(valid, index, self.keys), valid)
 
     def column_terms(self, refs: tuple[Ref, ...], head: Array, queries: Axis) -> Array | None:
@@ -106,11 +106,14 @@ class _Tiling(NamedTuple):
         tile: Array,
     ) -> Array:
         if columns is not None:
-            rows = None
-            for row in range(self.rows_per_tile):
+
+            def row_term(row: int) -> Array:
                 on_grid = jnp.minimum(tile * self.rows_per_tile + row, self.height - 1)
-                term = self.by_query(load(refs[0], head, on_grid, queries))
-                rows = term if rows is None else jnp.where(self.by_key(self.slots()[0]) == row, term, rows)
+                return self.by_query(load(refs[0], head, on_grid, queries))
+
+            rows = row_term(0)
+            for row in range(1, self.rows_per_tile):
+                rows = jnp.where(self.by_key(self.slots()[0]) == row, row_term(row), rows)
             products += columns + rows
         valid = self.keys_of(tile).valid
         return products if valid is None else jnp.where(self.by_key(valid), products, _EXCLUDED)
@@ -138,7 +141,7 @@ def _write(ref: Ref, pieces: list[Array], head: Array, tokens: Axis) -> None:
 
 
 def _zeros(ref: Ref, tokens: int) -> list[Array]:
-    return [jnp.zeros((tokens, len(piece.index)), jnp.float32) for piece in _pieces(ref.shape[2])]
+    return [jnp.zeros((tokens, len(piece.places)), jnp.float32) for piece in _pieces(ref.shape[2])]
 
 
 def _add_products(sums: list[Array], weights: Array, pieces: list[Array]) -> list[Array]:
@@ -189,10 +192,10 @@ def _forward(query: Array, key: Array, value: Array, terms: _Arrays) -> tuple[Ar
 
 @jax.jit
 def _backward(kept: Any, dattended: Array) -> Any:
-    operands, attended, log_total = kept
+    (query, key, value, terms), attended, log_total = kept
     # The softmax's gradient needs each query's mean of `dweights`, which is this.
     means = (dattended.astype(jnp.float32) * attended).sum(-1)
-    inputs = _Inputs(*operands, dattended, log_total, means)
+    inputs = _Inputs(query, key, value, terms, dattended, log_total, means)
     dquery, dterms = _backward_to_queries(inputs)
     return dquery, *_backward_to_keys(inputs), dterms
 

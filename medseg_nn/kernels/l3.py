@@ -74,7 +74,7 @@ def _ranks(rank: int) -> Axis:
 
 def _halves(low: Float[Array, "m 2r"], rank: int) -> tuple[Float[Array, "m 2r"], Float[Array, "m 2r"]]:
     """γ's columns and β's, each with zeros in place of the other's."""
-    of_gamma = _ranks(rank).index[None] < rank
+    of_gamma = _ranks(rank).places[None] < rank
     return jnp.where(of_gamma, low, 0), jnp.where(of_gamma, 0, low)
 
 
@@ -95,7 +95,7 @@ def _forward(rank: int, x: Array, kernel: Array, bias: Array, factors: Array, ke
             matrices = load(kernel_ref, inner, columns), load(factors_ref, ranks, inner).T
             return tuple(total + product(x, m, dtype) for total, m in zip(sums, matrices, strict=True))
 
-        zeros = tuple(jnp.zeros((_ROWS, side), jnp.float32) for side in (width, len(ranks.index)))
+        zeros = tuple(jnp.zeros((_ROWS, side), jnp.float32) for side in (width, len(ranks.places)))
         base, low = jax.lax.fori_loop(0, pl.cdiv(inputs, depth), accumulate, zeros)
         base += load(bias_ref, columns).astype(jnp.float32)[None]
         if keep:

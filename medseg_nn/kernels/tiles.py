@@ -24,11 +24,11 @@ _MOST_PROGRAMS = 2**16 - 1
 class Axis(NamedTuple):
     """The places that a tile covers along one axis. `valid` is None where all are."""
 
-    index: Int[Array, "n"]
+    places: Int[Array, "n"]
     valid: Bool[Array, "n"] | None = None
 
     def shifted(self, offset: int | Array) -> "Axis":
-        return Axis(self.index + offset, self.valid)
+        return Axis(self.places + offset, self.valid)
 
 
 def padded(length: int) -> int:
@@ -54,7 +54,7 @@ def store(ref: Ref, value: Array, *axes: Axis | int | Array) -> None:
 
 
 def _address(axes: Sequence[Axis | int | Array]) -> tuple[tuple[Any, ...], Array | None]:
-    shape = tuple(len(axis.index) for axis in axes if isinstance(axis, Axis))
+    shape = tuple(len(axis.places) for axis in axes if isinstance(axis, Axis))
     index, masks, dimension = [], [], 0
     for axis in axes:
         if isinstance(axis, Axis):
@@ -63,7 +63,7 @@ def _address(axes: Sequence[Axis | int | Array]) -> tuple[tuple[Any, ...], Array
             )
             masks += [] if axis.valid is None else [spread(axis.valid)]
             dimension += 1
-        index.append(spread(axis.index) if isinstance(axis, Axis) else axis)
+        index.append(spread(axis.places) if isinstance(axis, Axis) else axis)
     return tuple(index), functools.reduce(operator.and_, masks) if masks else None
 
 

@@ -73,12 +73,12 @@ class _Window:
     def _locate(self, windows: Windows) -> tuple[Axis, Array]:
         """As `Windows.split` and `Windows.regions`."""
         size, (down, across) = windows.size, windows.grid
-        row = self.number // across * size + self.slots.index // size + windows.shift
-        column = self.number % across * size + self.slots.index % size + windows.shift
+        row = self.number // across * size + self.slots.places // size + windows.shift
+        column = self.number % across * size + self.slots.places % size + windows.shift
         regions = jnp.where(row >= down * size, 2, 0) + jnp.where(column >= across * size, 1, 0)
         row, column = row % (down * size), column % (across * size)
         inside: Bool[Array, "t"] = (row < windows.height) & (column < windows.width)
-        inside &= self.slots.index < size**2
+        inside &= self.slots.places < size**2
         tokens = jnp.where(inside, row * windows.width + column, windows.height * windows.width)
         return Axis(tokens, inside), regions
 
@@ -175,7 +175,7 @@ def _attend_backward(form: _Form, kept: Any, dresult: Array) -> tuple[_Arrays, _
             return tuple(total + term for total, term in zip(sums, terms, strict=True))
 
         slots, channels = window.slots, window.channels
-        shapes = [slots.index.shape * 2, slots.index.shape, *[channels.index.shape] * 3] if trains else []
+        shapes = [slots.places.shape * 2, slots.places.shape, *[channels.places.shape] * 3] if trains else []
         sums = window.each_image(differentiate, tuple(jnp.zeros(shape, jnp.float32) for shape in shapes))
         if trains:
             dpaddings_ref, dbias_ref, dscales_ref = partial_refs

@@ -29,7 +29,17 @@ def crashing(x):
     raise RuntimeError("INTERNAL: no tiling\nand a page of HLO")
 
 
+def crowded(x):
+    raise jax.errors.JaxRuntimeError("CUDA_ERROR_OUT_OF_MEMORY: out of memory")
+
+
+wrong_in_inference = jax.custom_vjp(lambda x: jnp.cos(x))
+wrong_in_inference.defvjp(lambda x: (jnp.sin(x), x), lambda x, dy: (dy * jnp.cos(x),))
+
 FORMS = {
+    "crowded": crowded,
+    "wrong in inference": wrong_in_inference,
+    "wrong in one place": lambda x: jnp.sin(x).at[0, 0].add(1),
     "right": lambda x: jnp.cos(x - jnp.pi / 2),
     "wrong": lambda x: 1.1 * jnp.sin(x),
     "wrong backward": lambda x: jax.lax.stop_gradient(jnp.sin(x) - x) + x,
@@ -46,7 +56,7 @@ class Sine:
     backends = ("triton", "cudnn")
 
     def operands(self, dtype):
-        return {"x": Operand((16, 8), dtype)}
+        return {"x": Operand((4096, 8), dtype)}
 
     def __call__(self, backend, /, x):
         return jnp.sin(x) if backend == "portable" else FORMS[getattr(self, backend)](x)
@@ -78,6 +88,8 @@ def test_the_fastest_right_form_wins_and_is_remembered(seconds, chosen, choose):
     [
         ("wrong", "differ"),
         ("wrong backward", "differ"),
+        ("wrong in inference", "differ"),
+        ("wrong in one place", "differ"),
         ("nan in one place", "by nan"),
         ("refusing", "triton: Too wide"),
         ("crashing", "triton: INTERNAL: no tiling;"),
@@ -101,6 +113,15 @@ def test_another_shape_an_edited_kernel_or_a_damaged_record_gets_a_new_trial(cho
     assert choose(Sine("right"), 2, 1) == "triton"
 
 
+def test_neither_a_full_device_nor_an_unwritable_cache_ends_the_job(choose, monkeypatch, tmp_path, capsys):
+    assert choose(Sine("crowded"), 1) == "portable" and not list(tmp_path.rglob("*.json"))
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("MEDSEG_CACHE", str(tmp_path / "file"))
+    assert choose(Sine("right"), 2, 1) == "triton"
+    said = capsys.readouterr().err
+    assert "out of memory" in said and "cannot be kept" in said
+
+
 @pytest.mark.parametrize(
     "case",
     [
@@ -119,7 +140,7 @@ def test_our_kernels_pass_their_trials(case):
 @pytest.mark.parametrize(
     ("recipe", "setting", "operations"),
     [
-        ("l3seg", "model.kernels", {"l3": 12, "window_attention": 4}),
+        ("l3seg", "model.kernels", {"l3": 18, "window_attention": 4}),
         (
             "vilmedsam",
             "model.fused_attention",
@@ -136,3 +157,10 @@ def test_a_model_takes_what_was_chosen_for_its_own_layers(recipe, setting, opera
     for wanted in (True, False):
         assert outline_model(load_recipe(recipe, {setting: wanted}), machine)[0].module.backend == "splash"
     assert asked == [operations, {}]
+
+
+def test_a_trial_does_not_grow_with_a_large_batch():
+    asked = []
+    machine = Machine(BFLOAT16, 1, 10**11, lambda cases, _: asked.append(cases) or "portable")
+    outline_model(load_recipe("l3seg-tiny", {"train.batch_size": 256, "model.image_size": 512}), machine)
+    assert {case.images for case in asked[0]["window_attention"]} == {8}

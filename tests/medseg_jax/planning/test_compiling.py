@@ -1,4 +1,4 @@
-"""Blocks and steps compiled for cards that are not there. That shows neither their results nor their speed."""
+"""Blocks and steps compiled for cards that are not there. That shows neither results nor speed."""
 
 import json
 import re

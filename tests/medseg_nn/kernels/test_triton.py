@@ -1,5 +1,6 @@
 """Each GPU kernel against its plain definition. On a CPU, Pallas's interpreter runs it."""
 
+import dataclasses
 import functools
 
 import jax
@@ -7,14 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from medseg_nn import L3Dense, attention
+from l3seg_jax import L3SegConfig
+from l3seg_jax.swin import SwinBlock
+from medseg_jax import devices
+from medseg_nn import Adapter, L3Dense, attention
 from medseg_nn.attention import GridBias
 from medseg_nn.kernels import KernelRefused
 from medseg_nn.window_attention import attend_in_windows
 from medseg_nn.windows import Windows
+from tests.medseg_jax.cluster import jobs
 from tests.support import randomised, relative_error, value_and_gradients
 
 pytest.importorskip("jax.experimental.pallas.triton", reason="this JAX has no Triton back end")
+BACKENDS = "triton", "portable"
 TOLERANCES = {"float32": 1e-5, "bfloat16": 1.5e-2}
 
 
@@ -102,7 +108,24 @@ def test_gradients_of_one_input_can_be_mapped_over_all(case):
     assert max(map(relative_error, actual, expected)) < 1e-5
 
 
+def differentiate_a_block_on_two_devices():
+    config = dataclasses.replace(L3SegConfig().vision, heads=(2, 2, 2, 2))
+    (x,), mesh = normal((2, 9, 9, 32)), devices.local_mesh()
+    blocks = [SwinBlock(config, 0, True, Adapter("l3", 2, each), jnp.float32, each) for each in BACKENDS]
+    variables = randomised(jax.eval_shape(blocks[1].init, jax.random.key(0), x))
+    losses = (lambda *inputs, b=b: jnp.sin(jax.checkpoint(b.apply)(*inputs)).sum() for b in blocks)
+    gradients = [devices.jit_on(mesh, jnp.float32, jax.grad(loss)) for loss in losses]
+    assert mesh.size == 2 and "shard_map" in str(gradients[0].trace(variables, x).jaxpr)
+    assert_close(*(each(variables, devices.split_batch(x, mesh)) for each in gradients))
+
+
+@pytest.mark.slow
+def test_gradients_are_the_plain_ones_when_sharded_and_rematerialised():
+    name = differentiate_a_block_on_two_devices.__name__
+    jobs.finish(jobs.start(["-c", f"from tests.medseg_nn.kernels.test_triton import *; {name}()"], devices=2))
+
+
 def test_a_rank_beyond_the_kernel_runs_plainly_and_says_so():
     apply, inputs = l3(8, 8, rank=40)
     with pytest.warns(KernelRefused, match="not 40"):
-        np.testing.assert_array_equal(*(apply(each, jnp.float32, *inputs) for each in ("triton", "portable")))
+        np.testing.assert_array_equal(*(apply(each, jnp.float32, *inputs) for each in BACKENDS))
