@@ -122,7 +122,7 @@ def time_run(title, recipe, out):
     )
 
 
-def time_loader(recipe, steps=200):
+def time_loader(recipe, steps=600):
     """A data set of BUSI's size stays in memory. A larger one is read from its file in every epoch."""
     (cases,), cores = read_folders(recipe.data), sorted(os.sched_getaffinity(0))
     for title, kept_bytes in (("The loader", store._LARGEST_KEPT_BYTES), ("With nothing kept", 0)):

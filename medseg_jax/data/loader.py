@@ -1,38 +1,47 @@
 """Training batches, as a pure function of the seed and the step."""
 
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import grain
 import numpy as np
 
 from medseg_jax import cluster
 from medseg_jax.data.store import Example
+from medseg_jax.data.threads import core_count
 from medseg_jax.models.protocol import Arrays, stack
+
+Row = tuple[Example, str]
 
 
 def plan_batches(
     examples: Sequence[Example], batch_size: int, seed: int, steps: int
-) -> grain.MapDataset[list[tuple[Example, str]]]:
-    """Each step's examples and prompts, whatever the number of processes.
+) -> grain.MapDataset[grain.MapDataset[Row]]:
+    """Each step's examples and prompts, whatever the number of processes. A row is drawn when it is read.
 
     Every pass over the data has its own order, and a batch that straddles two passes is filled from the
     next, so all batches are full and no image is left out.
     """
 
-    def with_prompt(example: Example, rng: np.random.Generator) -> tuple[Example, str]:
+    def with_prompt(example: Example, rng: np.random.Generator) -> Row:
         wordings = example.case.prompts or ("",)
         return example, wordings[rng.integers(len(wordings))]
 
     passes = -(-steps * batch_size // len(examples))
     shuffled = grain.MapDataset.source(examples).seed(seed).shuffle().repeat(passes)
-    return shuffled.random_map(with_prompt).batch(batch_size, batch_fn=list)[:steps]
+    if any(len(example.case.prompts) > 1 for example in examples):
+        rows = shuffled.random_map(with_prompt)
+    else:  # Seeding a generator for each row would take a fifth of the loader's time.
+        rows = shuffled.map(lambda example: (example, example.case.prompt))
+    return grain.MapDataset.range(steps).map(lambda step: rows[step * batch_size : (step + 1) * batch_size])
 
 
-def read_batches(plan: grain.MapDataset[list[tuple[Example, str]]]) -> Iterator[tuple[Arrays, list[str]]]:
-    """This process's rows of each batch. It reads no others."""
+def read_batches(plan: grain.MapDataset[grain.MapDataset[Row]]) -> Iterator[tuple[Arrays, list[str]]]:
+    """This process's rows of each batch. It neither draws nor reads any others."""
 
-    def read(batch: list[tuple[Example, str]]) -> tuple[Arrays, list[str]]:
-        rows = cluster.own_share(batch)
+    def read(batch: grain.MapDataset[Row]) -> tuple[Arrays, list[str]]:
+        rows = [cast(Row, batch[index]) for index in cluster.own_share(range(len(batch)))]
         return stack([example.read()[0] for example, _ in rows]), [prompt for _, prompt in rows]
 
-    return iter(plan.map(read).to_iter_dataset(grain.ReadOptions(num_threads=4, prefetch_buffer_size=8)))
+    options = grain.ReadOptions(num_threads=min(core_count(), 4), prefetch_buffer_size=8)
+    return iter(plan.map(read).to_iter_dataset(options))

@@ -18,6 +18,11 @@ PREFETCH_THREADS = 2
 _END = object()
 
 
+def core_count() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def in_threads(
     function: Callable[[T], U], items: Iterable[T], threads: int | None = None
 ) -> Generator[U, None, None]:
@@ -25,8 +30,7 @@ def in_threads(
 
     By default there is a thread for each core.
     """
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = threads or min(cores or 1, 16)
+    threads = threads or min(core_count(), 16)
     pool = ThreadPoolExecutor(threads)
     pending: collections.deque[Future[U]] = collections.deque()
     try:
