@@ -32,6 +32,7 @@ ROWS = {
     "vilmedsam-bfloat16": ("learning", "compare", {"family": "vilmedsam"}),
     "epoch": ("epoch", "compare", {}),
     "host": ("host", "keep_up", {}),
+    "loader": ("loader", "rates", {}),
     "help": ("commands", "show_help", {}),
     "data": ("commands", "data", {}),
     "commands": ("commands", "train_and_predict", {}),

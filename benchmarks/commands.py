@@ -64,9 +64,8 @@ def show_help(options):
     measure({"medseg --help": lambda: run(*MEDSEG, "--help")}, options.rounds)
 
 
-def data(options, images=2000, batch_size=32, steps=300):
+def data(options, images=2000):
     from medseg_jax.data.folders import read_folders
-    from medseg_jax.data.loader import plan_batches, read_batches
     from medseg_jax.data.store import prepare
     from medseg_jax.models.preprocessing import Stretch
     from medseg_jax.settings import DataSettings
@@ -86,9 +85,7 @@ def data(options, images=2000, batch_size=32, steps=300):
             )
         (cases,) = read_folders(DataSettings(folders=[str(folder / "scans")]))
         rate("Preparing them for training at 224 pixels", images, lambda: prepare(cases, Stretch(224)))
-        examples = rate("Finding them prepared", images, lambda: prepare(cases, Stretch(224)))
-        batches = read_batches(plan_batches(examples, batch_size, 0, steps))
-        rate("The loader alone", batch_size * steps, lambda: sum(1 for _ in batches))
+        rate("Finding them prepared", images, lambda: prepare(cases, Stretch(224)))
 
 
 def _training(folder, settings):

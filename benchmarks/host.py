@@ -8,7 +8,6 @@ import contextlib
 import gc
 import itertools
 import logging
-import os
 import time
 from unittest import mock
 
@@ -18,15 +17,10 @@ from etils import epath
 from PIL import Image
 
 from benchmarks.commands import scratch, write_random_encoders
-from benchmarks.timing import timed
 from medseg_jax import process
 from medseg_jax.commands import train
 from medseg_jax.console import console
-from medseg_jax.data import store
-from medseg_jax.data.folders import read_folders
-from medseg_jax.data.loader import plan_batches, read_batches
 from medseg_jax.data.phantoms import write_phantoms
-from medseg_jax.models.preprocessing import Stretch
 from medseg_jax.recipes import load_recipe, with_folders
 from medseg_jax.segmenter import Segmenter
 from medseg_jax.training import loop
@@ -122,21 +116,6 @@ def time_run(title, recipe, out):
     )
 
 
-def time_loader(recipe, steps=600):
-    """A data set of BUSI's size stays in memory. A larger one is read from its file in every epoch."""
-    (cases,), cores = read_folders(recipe.data), sorted(os.sched_getaffinity(0))
-    for title, kept_bytes in (("The loader", store._LARGEST_KEPT_BYTES), ("With nothing kept", 0)):
-        rates = []
-        for count in sorted({1, len(cores)}):
-            os.sched_setaffinity(0, cores[:count])
-            with mock.patch.object(store, "_LARGEST_KEPT_BYTES", kept_bytes):
-                examples = store.prepare(cases, Stretch(recipe.model.image_size))
-            batches = read_batches(plan_batches(examples, recipe.train.batch_size, 0, steps))
-            seconds, images = timed(lambda batches=batches: sum(len(prompts) for _, prompts in batches))
-            rates.append(f"{images / seconds:.0f} images/s on {count} of {len(cores)} cores")
-        print(f"{title:<20}{', '.join(rates)}", flush=True)
-
-
 def keep_up(options):
     """BUSI's counts, and about its images' size. Every epoch asks for a checkpoint and a model."""
     logging.getLogger("absl").setLevel(logging.CRITICAL)
@@ -151,4 +130,3 @@ def keep_up(options):
                 Image.open(path).resize(BUSI_SIZE, Image.Resampling.NEAREST).save(path)
             recipe = with_folders(load_recipe("l3seg", settings | {"train.epochs": 1 + epochs}), [str(scans)])
             time_run(title, recipe, folder / title / "run")
-        time_loader(recipe)
