@@ -15,6 +15,9 @@ from medseg_jax.errors import UserError
 
 T = TypeVar("T")
 AXIS = "data"
+# cuBLAS does every product. XLA's own kernels take in a neighbouring transposition, and for some sizes that
+# are no power of two they then fail to compile.
+_GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 _NVIDIA_DRIVER = "/dev/nvidiactl"
 
 
@@ -64,7 +67,8 @@ def jit_on(
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             return function(*arguments)
 
-    return jax.jit(in_precision(dtype, on_mesh), **options)
+    is_gpu = isinstance(mesh, Mesh) and mesh.devices.flat[0].platform == "gpu"
+    return jax.jit(in_precision(dtype, on_mesh), compiler_options=_GPU_OPTIONS if is_gpu else None, **options)
 
 
 def replicate(tree: T, mesh: Mesh) -> T:

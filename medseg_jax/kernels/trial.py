@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
-from medseg_jax.devices import in_precision
+from medseg_jax.devices import jit_on, mesh_of, replicate
 from medseg_jax.kernels.cases import Case
 from medseg_nn.kernels import Backend, KernelRefused
 
@@ -41,7 +42,7 @@ def forward_and_backward(cases: Sequence[Case], backend: Backend, dtype: np.dtyp
         cotangent = jax.numpy.resize(operands[next(iter(case.operands(dtype)))][::-1], result.shape)
         return {"result": result, **pull_back(cotangent)[0]}
 
-    return jax.jit(in_precision(dtype, lambda operands: list(map(one, cases, operands))))
+    return jit_on(_first_device(), dtype, lambda operands: list(map(one, cases, operands)))
 
 
 def try_out(cases: Sequence[Case], backends: Sequence[Backend], dtype: np.dtype) -> dict[Backend, Outcome]:
@@ -56,7 +57,7 @@ def try_out(cases: Sequence[Case], backends: Sequence[Backend], dtype: np.dtype)
         }
         for case in cases
     ]
-    operands = jax.device_put(drawn, jax.local_devices()[0])
+    operands = replicate(drawn, _first_device())
     plain = forward_and_backward(cases, "portable", dtype)
     expected = jax.device_get(plain(operands))
 
@@ -89,7 +90,11 @@ def _forward(cases: Sequence[Case], backend: Backend, dtype: np.dtype) -> jax.st
     def results(operands: _Operands) -> list[jax.Array]:
         return [case(backend, **own) for case, own in zip(cases, operands, strict=True)]
 
-    return jax.jit(in_precision(dtype, results))
+    return jit_on(_first_device(), dtype, results)
+
+
+def _first_device() -> Mesh:
+    return mesh_of(jax.local_devices()[:1])
 
 
 def _relative_error(actual: np.ndarray, expected: np.ndarray) -> float:

@@ -28,7 +28,7 @@ class StepRecorder:
         self._on_step, self._thread = on_step, ThreadPoolExecutor(1)
         self._pending: collections.deque[tuple[int, Future[None]]] = collections.deque()
         self._previous, self._failed = time.perf_counter(), False
-        self.logged_step, self._last_seconds = 0, math.inf
+        self.logged_step, self._last_seconds = 0, 0.0
 
     def __enter__(self) -> "StepRecorder":
         return self
@@ -58,6 +58,6 @@ class StepRecorder:
         self._failed = True  # Until this step is logged: the history must have no gap.
         if not all(map(math.isfinite, values.values())):
             raise NotFinite(step, "gradient" if math.isfinite(values["loss"]) else "loss")
+        self._on_step({"step": step, **values, "seconds": round(now - self._previous, 6)})
         self._last_seconds = now - self._previous
-        self._on_step({"step": step, **values, "seconds": round(self._last_seconds, 6)})
         self._previous, self._failed, self.logged_step = now, False, step

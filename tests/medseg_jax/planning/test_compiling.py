@@ -41,7 +41,7 @@ def sam(windowed, backend="triton"):
 
 
 def compiled(block, shape, card, count=1, train=True, **options):
-    """With a batch of `shape` on each of `count` cards."""
+    """With a batch of `shape` on each of `count` cards. `options` are XLA's, and win over the command's."""
     mesh = devices.mesh_of(CARDS[card].devices(count))
     whole, rows = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec(devices.AXIS))
     x = jax.ShapeDtypeStruct((count * shape[0], *shape[1:]), block.dtype, sharding=rows)
@@ -83,7 +83,7 @@ def machine_code(folder):
 )
 def test_sharded_kernels_use_tensor_cores_and_spill_nothing(family, block, card, tmp_path):
     program = compiled(*block, card, count=8, xla_dump_to=str(tmp_path), xla_dump_emitter_re="ptx")
-    assert "all-reduce" in program and "all-gather" not in program
+    assert "all-reduce" in program and "all-gather" not in program and "gemm_fusion" not in program
     names, codes, spills = zip(*machine_code(tmp_path), strict=True)
     assert set(names) == OUR_KERNELS[family]
     assert all(re.search(r"mma\S*\.f32\.bf16\.bf16", code) for code in codes)
@@ -102,7 +102,9 @@ def test_sharded_kernels_use_tensor_cores_and_spill_nothing(family, block, card,
     ids=["swin", "swin with lora in float32", "sam window", "sam global"],
 )
 def test_the_plain_forms_compile_too(block, card):
-    assert "xla.gpu.triton" not in compiled(*block, card)
+    """With XLA's own defaults, as in a user's program."""
+    program = compiled(*block, card, xla_gpu_enable_triton_gemm=True)
+    assert "gemm_fusion" in program and "xla.gpu.triton" not in program
 
 
 def test_a_global_block_of_vit_h_moves_under_two_gigabytes():
