@@ -3,6 +3,7 @@
 import errno
 import os
 import threading
+import time
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,7 +21,7 @@ from medseg_jax.training import loop
 from medseg_jax.training.checkpoints import Checkpoints, EarlyStopping
 from medseg_jax.training.journal import RunJournal
 from medseg_jax.training.milestones import SCORING_STEPS, Milestone, Milestones
-from medseg_jax.training.recorder import STEPS_IN_FLIGHT
+from medseg_jax.training.recorder import STEPS_IN_FLIGHT, StepRecorder
 from medseg_jax.training.saver import Saver, Snapshot
 from tests.medseg_jax.runs import assert_same_run, before_step
 
@@ -123,6 +124,16 @@ def test_a_new_best_is_written_unprompted_but_a_quick_succession_of_them_is_thin
     with Saver(lambda: None, lambda _: written.set()) as saver:
         save_bests([1], written)
         wait_for(written)
+
+
+def test_only_two_long_steps_are_queued_so_that_a_signal_need_not_wait_for_more(monkeypatch):
+    monkeypatch.setattr("medseg_jax.training.recorder._LONG_STEP_SECONDS", 0)
+    with StepRecorder(lambda _: time.sleep(0.01)) as recorder:
+        recorder.record(1, {"loss": 0})
+        recorder.wait(1)
+        for step in range(2, STEPS_IN_FLIGHT):
+            recorder.record(step, {"loss": 0})
+            assert recorder.logged_step >= step - 2
 
 
 @pytest.mark.parametrize("is_quick", [True, False])
