@@ -7,6 +7,7 @@ import signal
 import pytest
 from etils import epath
 
+from medseg_jax.training.recorder import STEPS_IN_FLIGHT
 from tests.medseg_jax.cluster import jobs
 from tests.medseg_jax.cluster.manual import (
     TINY,
@@ -62,12 +63,13 @@ def test_a_slurm_job_that_fails_is_not_requeued(site):
 
 def test_a_run_in_a_bucket_is_killed_under_open_mpi_5_and_finished_under_4(site, pair_run):
     scratch = new_bucket_folder()
-    commands, run = mpirun_commands(TINY, scratch), epath.Path(scratch, "runs/mine")
-    job = [site.start(commands, PAUSE_AT="12", **with_open_mpi(5))]
-    saved = run / "checkpoints/8/commit_success.txt"
+    commands = mpirun_commands(f"{TINY} --set checkpoint.every_steps=4", scratch)
+    run = epath.Path(scratch, "runs/mine")
+    job = [site.start(commands, PAUSE_AT=str(4 + STEPS_IN_FLIGHT + 2), **with_open_mpi(5))]
+    saved = run / "checkpoints/4/commit_success.txt"
     jobs.wait_until(lambda: len(site.paused()) == 2 and saved.exists(), job)
     os.kill(site.paused()[0], signal.SIGKILL)
     jobs.finish(job, 128 + signal.SIGKILL)
 
-    assert "Resuming after step" in site.run(commands, **with_open_mpi(4))
+    assert "Resuming after step 4" in site.run(commands, **with_open_mpi(4))
     assert_same_run(run, pair_run)
