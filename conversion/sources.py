@@ -123,14 +123,18 @@ def _download(
 ) -> Path:
     import huggingface_hub  # Slow to import, and local folders do without it.
 
-    for config in _CONFIGS:
-        cached = huggingface_hub.try_to_load_from_cache(name, config, revision=revision)
-        if isinstance(cached, str) and suffices(Path(cached).parent):
-            return Path(cached).parent
+    found = (huggingface_hub.try_to_load_from_cache(name, config, revision=revision) for config in _CONFIGS)
+    folders = (Path(file).parent for file in found if isinstance(file, str))
+    cached = next((folder for folder in folders if suffices(folder)), None)
+    # `transformers` caches a model without these, and so can a download that was cut short.
+    if cached and any((cached / file).is_file() for file in (*VOCABULARIES, PREPROCESSOR)):
+        return cached
     for patterns in attempts:
         try:
             folder = Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
         except Exception as error:  # The hub's client passes on the errors of its HTTP libraries.
+            if cached:
+                return cached
             raise DownloadError(name, str(error).strip().partition("\n")[0].rstrip(".")[:200]) from error
         if suffices(folder):
             break

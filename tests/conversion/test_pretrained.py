@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from conversion import ConversionError, load_pretrained
+from conversion.sources import VOCABULARIES, fetch
 from tests import repositories
 
 WEIGHT = "distilbert.transformer.layer.1.ffn.lin1.weight"
@@ -67,6 +68,24 @@ def test_sharded_sixteen_bit_safetensors_equal_the_pickle(tmp_path, dtype):
     assert (tmp_path / "sharded" / "model.safetensors.index.json").exists()
     expected = load_pretrained(repositories.save_as_pickle(model.float(), tmp_path / "pickled"))[1]
     jax.tree.map(np.testing.assert_array_equal, load_pretrained(tmp_path / "sharded")[1], expected)
+
+
+def test_a_model_that_was_cached_without_its_tokenizer_gets_it_once(folder, monkeypatch):
+    requests, answers = [], iter([ConnectionError("No route to the hub."), None])
+
+    def snapshot_download(name, **_):
+        requests.append(name)
+        if failure := next(answers):
+            raise failure
+        (folder / "vocab.txt").touch()
+        return str(folder)
+
+    for name in VOCABULARIES:
+        (folder / name).unlink(missing_ok=True)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda _, file, **__: str(folder / file))
+    has_it = [(fetch("some-lab/some-model").folder / "vocab.txt").exists() for _ in range(3)]
+    assert has_it == [False, True, True] and len(requests) == 2
 
 
 def test_a_hub_model_published_only_as_a_pickle_is_fetched(folder, tmp_path, monkeypatch):
