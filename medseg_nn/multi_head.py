@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from medseg_nn.attention import attention, attention_weights, join_heads, split_heads
-from medseg_nn.dense import AdaptedDense
+from medseg_nn.dense import AdaptedDense, Adapter
 
 Attend = Callable[[Array, Array, Array], Array]
 
@@ -20,13 +20,14 @@ class MultiHeadAttention(nn.Module):
     heads: int
     inner_width: int | None = None
     dtype: DTypeLike = jnp.float32
+    adapter: Adapter | None = None
 
     def setup(self) -> None:
         inner_width = self.inner_width or self.width
-        self.query = AdaptedDense(inner_width, dtype=self.dtype)
-        self.key = AdaptedDense(inner_width, dtype=self.dtype)
-        self.value = AdaptedDense(inner_width, dtype=self.dtype)
-        self.output = AdaptedDense(self.width, dtype=self.dtype)
+        self.query = AdaptedDense(inner_width, self.adapter, dtype=self.dtype)
+        self.key = AdaptedDense(inner_width, self.adapter, dtype=self.dtype)
+        self.value = AdaptedDense(inner_width, self.adapter, dtype=self.dtype)
+        self.output = AdaptedDense(self.width, self.adapter, dtype=self.dtype)
 
     def __call__(
         self, x: Float[Array, "b q c"], context: Float[Array, "b k c"], attend: Attend = attention

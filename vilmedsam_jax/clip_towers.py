@@ -8,40 +8,16 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from medseg_nn import AdaptedDense, Bert, BertConfig, attention
+from medseg_nn import AdaptedDense, Bert, attention
 from medseg_nn.conv import PatchEmbedding
-from medseg_nn.mlp import Mlp, gelu, quick_gelu
-from medseg_nn.multi_head import Attend, MultiHeadAttention
+from medseg_nn.mlp import gelu, quick_gelu
 from medseg_nn.norms import LayerNorm
 from medseg_nn.parameters import parameter
-from vilmedsam_jax.config import ClipConfig, VitConfig
+from medseg_nn.pre_norm import PreNormBlock
+from vilmedsam_jax.config import ClipConfig
 
 _ACTIVATIONS = {"gelu": gelu, "quick_gelu": quick_gelu}
 _EMBEDDING_INIT = nn.initializers.normal(0.02)
-
-
-class PreNormBlock(nn.Module):
-    sizes: VitConfig | BertConfig
-    activation: str
-    dtype: DTypeLike
-
-    def setup(self) -> None:
-        sizes = self.sizes
-        self.attention_norm = LayerNorm(sizes.epsilon)
-        self.attention = MultiHeadAttention(sizes.width, sizes.heads, dtype=self.dtype)
-        self.mlp_norm = LayerNorm(sizes.epsilon)
-        self.mlp = Mlp(sizes.mlp_width, dtype=self.dtype, activation=_ACTIVATIONS[self.activation])
-
-    def __call__(
-        self, x: Float[Array, "b n c"], attend: Attend = attention, *, outputs: int | None = None
-    ) -> Float[Array, "b outputs c"]:
-        """With `outputs`, only that many leading tokens are computed, though they attend to all."""
-        normed = self.attention_norm(x)
-        x = x[:, :outputs] + self.attention(normed[:, :outputs], normed, attend)
-        return x + self.mlp(self.mlp_norm(x))
-
-    def attention_weights(self, x: Float[Array, "b n c"]) -> Float[Array, "b heads n n"]:
-        return self.attention.weights(self.attention_norm(x))
 
 
 class VisionTower(nn.Module):
@@ -57,7 +33,9 @@ class VisionTower(nn.Module):
         self.class_token = parameter(self, "class_token", _EMBEDDING_INIT, (sizes.width,))
         self.positions = parameter(self, "positions", _EMBEDDING_INIT, (tokens, sizes.width))
         self.embedding_norm = None if biomed else LayerNorm(sizes.epsilon)
-        self.block = [PreNormBlock(sizes, config.activation, self.dtype) for _ in range(sizes.depth)]
+        self.block = [
+            PreNormBlock(sizes, _ACTIVATIONS[config.activation], self.dtype) for _ in range(sizes.depth)
+        ]
         self.final_norm = LayerNorm(sizes.epsilon)
         self.projection = AdaptedDense(config.embedding_width, use_bias=False, dtype=self.dtype)
 
@@ -109,7 +87,9 @@ class CausalTextTower(nn.Module):
 
         causal = functools.partial(attention, bias=jnp.where(jnp.tri(length, dtype=bool), 0, -jnp.inf))
         for index in range(sizes.depth):
-            x = PreNormBlock(sizes, config.activation, self.dtype, name=f"block_{index}")(x, causal)
+            x = PreNormBlock(sizes, _ACTIVATIONS[config.activation], self.dtype, name=f"block_{index}")(
+                x, causal
+            )
 
         end_token = sizes.vocabulary - 1 if config.end_token is None else config.end_token
         pooled = x[jnp.arange(len(x)), jnp.argmax(ids == end_token, axis=1)]

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Literal
 
 from medseg_nn import Adapter, BertConfig
+from medseg_nn.dropout import check_rates
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +79,9 @@ class ViLMedSAMConfig:
     - Without `interaction` the decoder only upscales the sum of the features and the embedded map.
 
     `remat` recomputes each of SAM's blocks in the backward pass, which trades time for memory.
+
+    `dropout` acts on the decoder's residual branches, and `stochastic_depth` is the rate of SAM's last
+    block. Both act only with `train=True`, and then need the RNG stream "dropout".
     """
 
     sam: SamConfig = dataclasses.field(default_factory=SamConfig)
@@ -87,8 +91,11 @@ class ViLMedSAMConfig:
     prompter: bool = True
     interaction: bool = True
     remat: bool = False
+    dropout: float = 0.0
+    stochastic_depth: float = 0.0
 
     def __post_init__(self) -> None:
+        check_rates(dropout=self.dropout, stochastic_depth=self.stochastic_depth)
         if self.image_size <= 0 or self.image_size % self.sam.patch:
             raise ValueError(f"image_size must be a multiple of {self.sam.patch}, not {self.image_size}.")
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from medseg_nn.attention import attention
 from medseg_nn.conv import Conv1x1, Conv3x3
 from medseg_nn.doubled_conv import DoubledConv3x3
+from medseg_nn.dropout import dropout
 from medseg_nn.kernels import Backend
 from medseg_nn.mlp import Mlp
 from medseg_nn.multi_head import MultiHeadAttention
@@ -26,6 +27,7 @@ class MapEmbedding(nn.Module):
     width: int
     mlp_width: int
     dtype: DTypeLike
+    dropout_rate: float
 
     @nn.compact
     def __call__(self, maps: Float[Array, "b 2 g g"], *, train: bool) -> Float[Array, "b g g c"]:
@@ -36,7 +38,7 @@ class MapEmbedding(nn.Module):
         x = jax.nn.relu(Conv1x1(self.width, dtype=self.dtype, name="conv_3")(x))
         x = LayerNorm(name="norm_3")(x)
         fed = Mlp(self.mlp_width, dtype=self.dtype, activation=_activation, name="mlp")(x)
-        return LayerNorm(name="mlp_norm")(x + fed)
+        return LayerNorm(name="mlp_norm")(x + dropout(self, fed, self.dropout_rate))
 
 
 class Upscaling(nn.Module):
@@ -61,6 +63,7 @@ class Decoder(nn.Module):
     interaction: bool = True
     dtype: DTypeLike = jnp.float32
     backend: Backend = "portable"
+    dropout_rate: float = 0.0
 
     @nn.compact
     def __call__(
@@ -74,7 +77,10 @@ class Decoder(nn.Module):
         config, (batch, *_, width) = self.config, features.shape
         features = features.astype(self.dtype)
         both_maps = jnp.stack([maps, refined], axis=1).astype(jnp.float32)
-        prompt = MapEmbedding(width, config.mlp_width, self.dtype, name="prompt")(both_maps, train=train)
+        rate = self.dropout_rate if train else 0
+        prompt = MapEmbedding(width, config.mlp_width, self.dtype, rate, name="prompt")(
+            both_maps, train=train
+        )
         if not self.interaction:
             return Upscaling(self.dtype, name="upscaling_1")(features + prompt)
 
@@ -87,10 +93,12 @@ class Decoder(nn.Module):
                 context.reshape(batch, -1, width),
                 functools.partial(attention, backend=self.backend),
             )
-            return LayerNorm(name=f"attention_norm_{index}")(x + attended.reshape(x.shape))
+            return LayerNorm(name=f"attention_norm_{index}")(
+                x + dropout(self, attended.reshape(x.shape), rate)
+            )
 
         q = cross_attention(1, features, prompt)
         fed = Mlp(config.mlp_width, dtype=self.dtype, activation=_activation, name="mlp")(q)
-        m = LayerNorm(name="mlp_norm")(q + fed)
+        m = LayerNorm(name="mlp_norm")(q + dropout(self, fed, rate))
         k = cross_attention(2, m, features)
         return Upscaling(self.dtype, name="upscaling_1")(q) + Upscaling(self.dtype, name="upscaling_2")(k)

@@ -31,10 +31,11 @@ class ViLMedSAM(nn.Module):
 
     def setup(self) -> None:
         config = self.config
-        self.sam = SamEncoder(config.sam, config.adapter, self.dtype, config.remat, self.backend)
-        self.decoder = Decoder(
-            config.decoder, config.interaction, self.dtype, backend_for("cross_attention", self.backend)
+        self.sam = SamEncoder(
+            config.sam, config.adapter, self.dtype, config.remat, self.backend, config.stochastic_depth
         )
+        backend = backend_for("cross_attention", self.backend)
+        self.decoder = Decoder(config.decoder, config.interaction, self.dtype, backend, config.dropout)
 
     def __call__(
         self,
@@ -43,12 +44,14 @@ class ViLMedSAM(nn.Module):
         *,
         train: bool = False,
     ) -> Float[Array, "b s s"]:
-        return self.decode(self.encode_image(images), maps, train=train)
+        return self.decode(self.encode_image(images, train=train), maps, train=train)
 
-    def encode_image(self, images: Float[Array, "b s s 3"]) -> Float[Array, "b g g c"]:
+    def encode_image(
+        self, images: Float[Array, "b s s 3"], *, train: bool = False
+    ) -> Float[Array, "b g g c"]:
         size = self.config.image_size
         chex.assert_shape(images, (None, size, size, 3), custom_message="Images are channel-last RGB.")
-        return self.sam(images)
+        return self.sam(images, train=train)
 
     def decode(
         self,

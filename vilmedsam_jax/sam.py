@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from medseg_nn import Adapter
 from medseg_nn.conv import Conv1x1, Conv3x3, PatchEmbedding
+from medseg_nn.dropout import drop_path, drop_path_rates
 from medseg_nn.kernels import Backend, Backends, backend_for
 from medseg_nn.mlp import Mlp
 from medseg_nn.norms import LayerNorm
@@ -26,14 +27,15 @@ class SamBlock(nn.Module):
     adapter: Adapter | None
     dtype: DTypeLike
     backend: Backend
+    drop_path_rate: float = 0.0
 
     @nn.compact
     def __call__(self, x: Float[Array, "b g g c"]) -> Float[Array, "b g g c"]:
         config = self.config
         attend = SamAttention(config, self.windowed, self.adapter, self.dtype, self.backend, name="attention")
-        x += attend(LayerNorm(config.epsilon, name="attention_norm")(x))
+        x += drop_path(self, attend(LayerNorm(config.epsilon, name="attention_norm")(x)), self.drop_path_rate)
         feed = Mlp(config.mlp_width, dtype=self.dtype, name="mlp")
-        return x + feed(LayerNorm(config.epsilon, name="mlp_norm")(x))
+        return x + drop_path(self, feed(LayerNorm(config.epsilon, name="mlp_norm")(x)), self.drop_path_rate)
 
 
 class SamEncoder(nn.Module):
@@ -44,9 +46,10 @@ class SamEncoder(nn.Module):
     dtype: DTypeLike = jnp.float32
     remat: bool = False
     backend: Backends = "portable"
+    stochastic_depth: float = 0.0
 
     @nn.compact
-    def __call__(self, images: Float[Array, "b s s 3"]) -> Float[Array, "b g g c"]:
+    def __call__(self, images: Float[Array, "b s s 3"], *, train: bool = False) -> Float[Array, "b g g c"]:
         config, size = self.config, images.shape[1]
         chex.assert_shape(
             images, (None, size, size, 3), custom_message="Images are square, channel-last RGB."
@@ -61,10 +64,10 @@ class SamEncoder(nn.Module):
             positions = resize_channels_last(positions, (grid, grid))
         x += positions.astype(self.dtype)
 
-        for index in range(config.depth):
+        for index, rate in enumerate(drop_path_rates(self.stochastic_depth if train else 0, config.depth)):
             windowed = index not in config.global_blocks
             backend = backend_for("window_attention" if windowed else "global_attention", self.backend)
-            block = SamBlock(config, windowed, self.adapter, self.dtype, backend, name=f"block_{index}")
+            block = SamBlock(config, windowed, self.adapter, self.dtype, backend, rate, name=f"block_{index}")
             x = call_rematerialised(block, x) if self.remat else block(x)
 
         x = Conv1x1(config.output_width, dtype=self.dtype, use_bias=False, name="neck_conv_1")(x)
