@@ -11,7 +11,7 @@ import flax.linen as nn
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from conversion.errors import ConversionError
+from conversion.errors import ConversionError, UnknownModelError
 from conversion.families import FAMILIES, Family
 from conversion.families.shapes import Shapes, Unknown
 from conversion.families.swin_settings import timm_settings
@@ -36,11 +36,20 @@ def _blaming(file: Path) -> Iterator[None]:
 
 
 def family_of(config: Mapping[str, Any], file: Path) -> Family:
-    if (family := FAMILIES.get(str(config["model_type"]))) is None:
-        raise ConversionError(
-            f"{file} has the model_type {config['model_type']!r}. These load: {', '.join(FAMILIES)}."
+    if (family := FAMILIES.get(model_type := str(config["model_type"]))) is None:
+        raise UnknownModelError(
+            f"{file} has the model_type {config['model_type']!r}. These load: {', '.join(FAMILIES)}.",
+            model_type,
         )
     return family
+
+
+def refuse_unsupported(config: Mapping[str, Any], file: Path) -> None:
+    """Raise what the settings alone show would not load. `timm` states an `architecture`, not a type."""
+    if "model_type" in config:
+        configured_module(config, file)
+    elif "pretrained_cfg" in config and "swin" not in (name := str(config.get("architecture", "swin"))):
+        raise UnknownModelError(f"{file} describes timm's {name}. Of timm's models, only Swin loads.", name)
 
 
 def configured_module(config: Mapping[str, Any], file: Path) -> nn.Module:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from conversion.configuration import refuse_unsupported
 from conversion.errors import ConversionError
 from conversion.tensor_files import read_json, shards_of
 
@@ -99,7 +100,10 @@ def _complete_weights(folder: Path) -> Path | None:
 
 
 def fetch(source: str | os.PathLike[str], revision: str | None = None, *, weights: bool = True) -> Repository:
-    """The folder or file that `source` names, or else that hub model, downloaded unless it is cached."""
+    """The folder or file that `source` names, or else that hub model, downloaded unless it is cached.
+
+    No weights are downloaded for a model whose settings show that it would not load.
+    """
     name, path = os.fspath(source), Path(source).expanduser()
     if path.is_dir():
         return Repository(path.resolve())
@@ -109,23 +113,33 @@ def fetch(source: str | os.PathLike[str], revision: str | None = None, *, weight
         return Repository(folder, file=folder / path.name)
     if name.endswith(_WEIGHT_SUFFIXES) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise ConversionError(f"The model folder or file {name} does not exist.")
-    if not weights:
+    if not weights or not _cached(name, revision, _complete_weights):
         folder = _download(name, revision, [_DESCRIPTIONS], _config_file)
-    # Without a `model_type`, as in `timm`'s repositories, only the weights tell the architecture.
-    if weights or "model_type" not in Repository(folder).config():
-        attempts = [[*_DESCRIPTIONS, pattern] for pattern in _WEIGHTS.values()]
-        folder = _download(name, revision, attempts, _complete_weights)
+        described = Repository(folder, revision=folder.name)
+        # Without a `model_type`, as in `timm`'s repositories, only the weights tell the architecture.
+        if not weights and "model_type" in described.config():
+            return described
+        if file := described.config_file():
+            refuse_unsupported(described.config(), file)
+    attempts = [[*_DESCRIPTIONS, pattern] for pattern in _WEIGHTS.values()]
+    folder = _download(name, revision, attempts, _complete_weights)
     return Repository(folder, revision=folder.name)
+
+
+def _cached(name: str, revision: str | None, suffices: Callable[[Path], object]) -> Path | None:
+    import huggingface_hub  # Slow to import, and local folders do without it.
+
+    found = (huggingface_hub.try_to_load_from_cache(name, config, revision=revision) for config in _CONFIGS)
+    folders = (Path(file).parent for file in found if isinstance(file, str))
+    return next((folder for folder in folders if suffices(folder)), None)
 
 
 def _download(
     name: str, revision: str | None, attempts: list[list[str]], suffices: Callable[[Path], object]
 ) -> Path:
-    import huggingface_hub  # Slow to import, and local folders do without it.
+    import huggingface_hub
 
-    found = (huggingface_hub.try_to_load_from_cache(name, config, revision=revision) for config in _CONFIGS)
-    folders = (Path(file).parent for file in found if isinstance(file, str))
-    cached = next((folder for folder in folders if suffices(folder)), None)
+    cached = _cached(name, revision, suffices)
     # `transformers` caches a model without these, and so can a download that was cut short.
     if cached and any((cached / file).is_file() for file in (*VOCABULARIES, PREPROCESSOR)):
         return cached

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float
 from medseg_nn.attention import attention
 from medseg_nn.conv import Conv3x3, UpConv2x2
 from medseg_nn.dense import AdaptedDense, Adapter
+from medseg_nn.dropout import dropout
 from medseg_nn.norms import BatchNorm, LayerNorm
 from medseg_nn.parameters import parameter
 
@@ -28,10 +29,16 @@ class GatedCrossAttention(nn.Module):
 
     adapter: Adapter | None
     dtype: DTypeLike = jnp.float32
+    dropout_rate: float = 0.0
 
     @nn.compact
     def __call__(
-        self, tokens: Float[Array, "b n c"], text: Float[Array, "b l e"], mask: Bool[Array, "b l"]
+        self,
+        tokens: Float[Array, "b n c"],
+        text: Float[Array, "b l e"],
+        mask: Bool[Array, "b l"],
+        *,
+        train: bool = False,
     ) -> Float[Array, "b n c"]:
         phi = functools.partial(
             AdaptedDense, tokens.shape[-1], self.adapter, identity=self.adapter is not None, dtype=self.dtype
@@ -42,6 +49,7 @@ class GatedCrossAttention(nn.Module):
         query, key, value = phi(name="query")(tokens), phi(name="key")(text), phi(name="value")(text)  # (13)
         fused = attention(query, key, value, key_mask=mask)  # (15)
         gated = fused * nn.sigmoid(phi(name="gate")(fused))  # (16)
+        gated = dropout(self, gated, self.dropout_rate if train else 0)
         return LayerNorm(name="norm")(tokens + alpha * gated)  # (17)
 
 
@@ -57,6 +65,8 @@ class UpBlock(nn.Module):
         _, height, width, channels = skip.shape
         # The encoder padded odd sizes before it halved them.
         x = UpConv2x2(channels, self.dtype, name="upsample")(x)[:, :height, :width]
+        if x.shape[1:3] != (height, width):  # Or it is a user's own, and rounded them down.
+            x = jnp.pad(x, ((0, 0), (0, height - x.shape[1]), (0, width - x.shape[2]), (0, 0)), "edge")
         x = jnp.concatenate([x, skip], axis=-1)
         for index in (1, 2):
             x = Conv3x3(channels, self.dtype, name=f"conv_{index}")(x)
@@ -65,10 +75,14 @@ class UpBlock(nn.Module):
 
 
 class Decoder(nn.Module):
-    """The encoder's stages, and a prompt's features if there are any, to logits at the first stage's size."""
+    """The encoder's stages, and a prompt's features if there are any, to logits at the first stage's size.
+
+    Dropout acts on each fusion's gated branch, and on the features before the head.
+    """
 
     adapter: Adapter | None
     dtype: DTypeLike = jnp.float32
+    dropout_rate: float = 0.0
 
     @nn.compact
     def __call__(
@@ -82,9 +96,12 @@ class Decoder(nn.Module):
         x, *skips = reversed(stages)
         for index, skip in enumerate(skips):
             if text is not None:
-                fuse = GatedCrossAttention(self.adapter, self.dtype, name=f"fusion_{index}")
+                fuse = GatedCrossAttention(
+                    self.adapter, self.dtype, self.dropout_rate, name=f"fusion_{index}"
+                )
                 tokens = x.reshape(x.shape[0], -1, x.shape[-1])
                 present = jnp.ones(text.shape[:2], bool) if mask is None else mask
-                x = fuse(tokens, text, present).reshape(x.shape)
+                x = fuse(tokens, text, present, train=train).reshape(x.shape)
             x = UpBlock(self.dtype, name=f"up_{index}")(x, skip, train=train)
+        x = dropout(self, x, self.dropout_rate if train else 0)
         return AdaptedDense(1, name="head")(x)[..., 0]

@@ -11,6 +11,7 @@ from l3seg_jax.config import SwinConfig
 from l3seg_jax.window_attention import WindowAttention
 from medseg_nn.conv import PatchEmbedding
 from medseg_nn.dense import AdaptedDense, Adapter
+from medseg_nn.dropout import drop_path, drop_path_rates
 from medseg_nn.kernels import Backend
 from medseg_nn.mlp import Mlp
 from medseg_nn.norms import LayerNorm
@@ -31,6 +32,7 @@ class SwinBlock(nn.Module):
     adapter: Adapter | None
     dtype: DTypeLike
     backend: Backend = "portable"
+    drop_path_rate: float = 0.0
 
     @nn.compact
     def __call__(self, x: Float[Array, "b h w c"]) -> Float[Array, "b h w c"]:
@@ -41,7 +43,8 @@ class SwinBlock(nn.Module):
         mlp = Mlp(int(config.mlp_ratio * x.shape[-1]), self.adapter, self.dtype, name="mlp")
         for branch, name in ((attend, "attention_norm"), (mlp, "mlp_norm")):
             norm = LayerNorm(config.epsilon, name=name)
-            x += branch(norm(x)) if config.version == 1 else norm(branch(x))
+            residual = branch(norm(x)) if config.version == 1 else norm(branch(x))
+            x += drop_path(self, residual, self.drop_path_rate)
         return x
 
 
@@ -71,12 +74,14 @@ class Swin(nn.Module):
     dtype: DTypeLike = jnp.float32
     remat: bool = False
     backend: Backend = "portable"
+    stochastic_depth: float = 0.0
 
     @nn.compact
-    def __call__(self, images: Float[Array, "b h w 3"]) -> SwinFeatures:
+    def __call__(self, images: Float[Array, "b h w 3"], *, train: bool = False) -> SwinFeatures:
         config = self.config
         x = PatchEmbedding(config.width, config.patch, self.dtype, name="patches")(images)
         x = LayerNorm(name="embedding_norm")(x)
+        rates = iter(drop_path_rates(self.stochastic_depth if train else 0, sum(config.depths)))
         stages = []
         for stage, depth in enumerate(config.depths):
             if stage:
@@ -84,7 +89,14 @@ class Swin(nn.Module):
             for index in range(depth):
                 name = f"stage_{stage}_block_{index}"
                 block = SwinBlock(
-                    config, stage, index % 2 == 1, self.adapter, self.dtype, self.backend, name=name
+                    config,
+                    stage,
+                    index % 2 == 1,
+                    self.adapter,
+                    self.dtype,
+                    self.backend,
+                    next(rates),
+                    name=name,
                 )
                 x = call_rematerialised(block, x) if self.remat else block(x)
             stages.append(x)

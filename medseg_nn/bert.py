@@ -1,4 +1,4 @@
-"""BERT, and DistilBERT, which is BERT without token types."""
+"""BERT; DistilBERT, which has no token types; and RoBERTa, whose positions start at an offset."""
 
 import dataclasses
 import functools
@@ -16,7 +16,11 @@ from medseg_nn.norms import LayerNorm
 
 @dataclasses.dataclass(frozen=True)
 class BertConfig:
-    """The defaults are ClinicalBERT's."""
+    """The defaults are ClinicalBERT's.
+
+    `max_length` is the number of tokens that it reads. The table of positions has `position_offset` further
+    rows before theirs: RoBERTa counts on from its padding token's id, which makes that 2.
+    """
 
     vocabulary: int = 119_547
     width: int = 768
@@ -26,6 +30,7 @@ class BertConfig:
     max_length: int = 512
     token_types: int = 0
     epsilon: float = 1e-12
+    position_offset: int = 0
 
 
 class BertBlock(nn.Module):
@@ -59,7 +64,10 @@ class Bert(nn.Module):
         mask = jnp.ones(ids.shape, bool) if mask is None else mask
 
         x = nn.Embed(config.vocabulary, config.width, name="words")(ids)
-        x += nn.Embed(config.max_length, config.width, name="positions")(jnp.arange(length))
+        first = config.position_offset
+        x += nn.Embed(first + config.max_length, config.width, name="positions")(
+            jnp.arange(first, first + length)
+        )
         if config.token_types:
             x += nn.Embed(config.token_types, config.width, name="token_types")(jnp.zeros(1, int))
         x = LayerNorm(config.epsilon, name="embedding_norm")(x).astype(self.dtype)

@@ -1,7 +1,8 @@
-"""Bilinear resampling as PyTorch does it: corners not aligned, edges repeated, no antialiasing."""
+"""Resampling as PyTorch does it: corners not aligned, edges repeated, and no antialiasing unless asked."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 
@@ -25,3 +26,23 @@ def resize_channels_last(
     x: Float[Array, "*batch h w c"], size: tuple[int, int]
 ) -> Float[Array, "*batch rows columns c"]:
     return jnp.moveaxis(resize_bilinear(jnp.moveaxis(x, -1, -3), size), -3, -1).astype(x.dtype)
+
+
+def _cubic_weights(source: int, target: int) -> Float[np.ndarray, "target source"]:
+    """Keys' cubic kernel with PyTorch's slope of −0.75, over the four nearest pixels."""
+    positions = (np.arange(target)[:, None] + 0.5) * source / target - 0.5
+    taps = np.floor(positions).astype(int) + np.arange(-1, 3)
+    d, slope = np.abs(positions - taps), -0.75
+    kernel = np.where(d <= 1, (slope + 2) * d**3 - (slope + 3) * d**2 + 1, slope * (d - 1) * (d - 2) ** 2)
+    weights = np.zeros((target, source), np.float32)
+    np.add.at(weights, (np.arange(target)[:, None], taps.clip(0, source - 1)), kernel)
+    return weights
+
+
+def resize_bicubic(
+    x: Float[Array, "h w c"], size: tuple[int, int], antialias: bool = False
+) -> Float[Array, "rows columns c"]:
+    if antialias:  # PyTorch then takes Pillow's kernel, whose slope is −0.5, and that is JAX's too.
+        return jax.image.resize(x, (*size, x.shape[-1]), "cubic", precision=jax.lax.Precision.HIGHEST)
+    rows, columns = _cubic_weights(x.shape[0], size[0]), _cubic_weights(x.shape[1], size[1])
+    return jnp.einsum("hwe,rh,cw->rce", x, rows, columns, precision=jax.lax.Precision.HIGHEST)

@@ -7,6 +7,8 @@ import torch
 import transformers
 
 SMALL_SWIN = {"embed_dim": 12, "depths": [2, 2, 2, 2], "num_heads": [1, 2, 3, 4]}
+SMALL_VITS = ("vit", "dinov2", "dinov2_with_registers")
+_SMALL_TRANSFORMER = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 3}
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "bright", "dark", "ring", "lesion", "##s"]
 
 
@@ -37,6 +39,22 @@ def small_distilbert(seed=0):
         vocab_size=len(WORDS), dim=24, n_layers=2, n_heads=3, hidden_dim=40
     )
     return randomise(transformers.DistilBertForMaskedLM(config), seed)
+
+
+def small_vit(model_type):
+    torch.manual_seed(0)
+    mlp = {"intermediate_size": 40} if model_type == "vit" else {"mlp_ratio": 2}
+    config = transformers.AutoConfig.for_model(
+        model_type, image_size=20, patch_size=4, **_SMALL_TRANSFORMER, **mlp
+    )
+    return randomise(transformers.AutoModelForImageClassification.from_config(config))
+
+
+def small_roberta(model_type="roberta"):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 50, "intermediate_size": 40, "max_position_embeddings": 22, "type_vocab_size": 1}
+    config = transformers.AutoConfig.for_model(model_type, layer_norm_eps=1e-5, **_SMALL_TRANSFORMER, **sizes)
+    return randomise(transformers.AutoModelForMaskedLM.from_config(config))
 
 
 def save_as_pickle(model, folder, legacy=False):

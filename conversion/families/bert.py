@@ -1,5 +1,6 @@
-"""BERT and DistilBERT in Hugging Face files."""
+"""BERT, DistilBERT and RoBERTa in Hugging Face files."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,6 +38,9 @@ _BERT_NAMES = NameTable(
     ],
     dropped=[*_BUFFERS_AND_HEADS, r"(pooler|cls)\..*"],
     aliases=_ALIASES,
+)
+_ROBERTA_NAMES = NameTable(
+    _BERT_NAMES.rules, dropped=[*_BUFFERS_AND_HEADS, r"(pooler|lm_head)\..*"], aliases={r"^roberta\.": ""}
 )
 _DISTILBERT_NAMES = NameTable(
     [
@@ -80,6 +84,11 @@ def _build_bert(config: Mapping[str, Any]) -> Bert:
     )
 
 
+def _build_roberta(config: Mapping[str, Any]) -> Bert:
+    sizes, offset = _build_bert(config).config, config.get("pad_token_id", 1) + 1
+    return Bert(dataclasses.replace(sizes, max_length=sizes.max_length - offset, position_offset=offset))
+
+
 def _build_distilbert(config: Mapping[str, Any]) -> Bert:
     return Bert(BertConfig(**{size: config[key] for size, key in _DISTILBERT_KEYS.items()}))
 
@@ -102,19 +111,30 @@ def _infer_bert(shapes: Shapes) -> dict[str, Any]:
     if token_types == 1:
         raise ConversionError(
             "has one token type, as RoBERTa does, which names its tensors like BERT but counts positions "
-            "otherwise. If it is a BERT, put its config.json beside it."
+            "otherwise. To say which it is, put its config.json beside it."
         )
     return infer_text_settings(shapes) | {"type_vocab_size": token_types, "layer_norm_eps": 1e-12}
 
 
+def _infer_roberta(shapes: Shapes) -> dict[str, Any]:
+    token_types = shapes.of("token_types/embedding", 2)[0]
+    usual = {"layer_norm_eps": 1e-5, "pad_token_id": 1}
+    return infer_text_settings(shapes) | {"type_vocab_size": token_types} | usual
+
+
 BERT = Family(
+    BertConfig,
     _build_bert,
     _IDS,
     {"Hugging Face": _BERT_NAMES},
     _infer_bert,
     assumed={"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False},
 )
+ROBERTA = Family(
+    BertConfig, _build_roberta, _IDS, {"Hugging Face": _ROBERTA_NAMES}, _infer_roberta, BERT.assumed
+)
 DISTILBERT = Family(
+    BertConfig,
     _build_distilbert,
     _IDS,
     {"Hugging Face": _DISTILBERT_NAMES},

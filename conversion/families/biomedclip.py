@@ -93,6 +93,7 @@ def _infer(shapes: Shapes) -> dict[str, Any]:
 
 
 BIOMEDCLIP = Family(
+    ClipConfig,
     _build,
     example_inputs,
     {"OpenCLIP": _NAMES},

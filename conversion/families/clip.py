@@ -114,5 +114,10 @@ def _infer(shapes: Shapes) -> dict[str, Any]:
 
 
 CLIP = Family(
-    _build, example_inputs, {"Hugging Face": _NAMES}, _infer, assumed={"vision_config.num_channels": 3}
+    ClipConfig,
+    _build,
+    example_inputs,
+    {"Hugging Face": _NAMES},
+    _infer,
+    assumed={"vision_config.num_channels": 3},
 )

@@ -14,8 +14,8 @@ from medseg_nn.parameters import variable_shapes
 
 @dataclasses.dataclass(frozen=True)
 class Family:
-    """`build` makes the module from a `config.json`, and `example` is an input to initialise it with,
-    or a function from the module to all its inputs.
+    """`build` makes the module from a `config.json`, and its `config` is then a `config_class`. `example` is
+    an input to initialise it with, or a function from the module to all its inputs.
 
     `layouts` has a table for each library that writes it; the first is the one that verifies it.
     `infer` gives the settings of a `config.json` from a file's shapes.
@@ -23,6 +23,7 @@ class Family:
     dots lead to nested ones.
     """
 
+    config_class: type
     build: Callable[[Mapping[str, Any]], nn.Module]
     example: jax.ShapeDtypeStruct | Callable[[Any], tuple[jax.ShapeDtypeStruct, ...]]
     layouts: Mapping[str, NameTable]

@@ -92,6 +92,7 @@ def _infer(shapes: Shapes) -> dict[str, Any]:
 
 
 SAM = Family(
+    SamConfig,
     _build,
     jax.ShapeDtypeStruct((1, 32, 32, 3), np.float32),
     {"Hugging Face": _HUGGING_FACE, "Meta": _META},

@@ -116,6 +116,7 @@ def _build(version: Literal[1, 2], config: Mapping[str, Any]) -> Swin:
 
 def _family(version: Literal[1, 2]) -> Family:
     return Family(
+        SwinConfig,
         functools.partial(_build, version),
         jax.ShapeDtypeStruct((1, 32, 32, 3), np.float32),
         {

@@ -13,12 +13,13 @@ import torch
 from flax.traverse_util import flatten_dict
 
 from conversion.name_table import NameTable
+from conversion.twins.encoders import names_in_memory
 from medseg_nn.masks import Tree
 
 # The Flax modules whose outputs have a counterpart in PyTorch.
 _LAYERS = re.compile(
     r"((vision|text|bert|sam)/)*(patches|embedding_norm|(stage_\d+_)?block_\d+|merge_\d+|neck_norm_2|projection)"
-    r"|final_norm|decoder/(fusion|up|attention_norm)_\d+"
+    r"|final_norm|pyramid/norm_\d+|decoder/(fusion|up|attention_norm)_\d+"
 )
 _CHANNEL_FIRST = re.compile(r"(.*/)?(patches|neck_norm_2|fusion_\d+|up_\d+)")
 
@@ -35,9 +36,10 @@ def compare_layers(
     `inputs` are the module's arguments in order, under the names that `reference` gives them.
     """
     ours = _flax_outputs(module, variables, inputs)
-    counterparts = {
-        layer: _counterpart(layer, variables["params"], names) for layer in ours if layer != "logits"
-    }
+    in_memory = names_in_memory(reference, names)
+    in_file = {path: names.torch_name(path) for path in flatten_dict(variables["params"], sep="/")}
+    tensor_names = {path: in_memory.get(name, name) for path, name in in_file.items()}
+    counterparts = {layer: _counterpart(layer, tensor_names) for layer in ours if layer != "logits"}
     theirs = _torch_outputs(reference, counterparts, inputs)
     return {layer: _relative_error(layer, ours[layer], expected) for layer, expected in theirs.items()}
 
@@ -54,10 +56,10 @@ def _flax_outputs(module: nn.Module, variables: Tree, inputs: Mapping[str, np.nd
     return layers | {"logits": output}
 
 
-def _counterpart(layer: str, params: Tree, names: NameTable) -> str:
+def _counterpart(layer: str, tensor_names: Mapping[str, str]) -> str:
     """The innermost PyTorch module that holds all of a Flax module's parameters."""
-    paths = (path for path in flatten_dict(params, sep="/") if path.startswith(f"{layer}/"))
-    owners = [names.torch_name(path).rpartition(".")[0].replace(".", "/") for path in paths]
+    held = (name for path, name in tensor_names.items() if path.startswith(f"{layer}/"))
+    owners = [name.rpartition(".")[0].replace(".", "/") for name in held]
     return posixpath.commonpath(owners).replace("/", ".")
 
 

@@ -5,9 +5,9 @@ import torch
 import transformers
 from torch import nn
 
-from conversion.families.swin import SWIN
+from conversion.name_table import NameTable
 from conversion.tensor_files import Tensors
-from l3seg_jax import SwinConfig
+from l3seg_jax import PlainVitConfig, SwinConfig
 from medseg_nn import BertConfig
 from vilmedsam_jax import ClipConfig, SamConfig, VitConfig
 
@@ -31,8 +31,26 @@ def swin_config(config: SwinConfig) -> transformers.PreTrainedConfig:
     return transformers.Swinv2Config(**settings, pretrained_window_sizes=pretrained_windows)
 
 
+def vit_config(config: PlainVitConfig) -> transformers.PreTrainedConfig:
+    settings = {
+        "image_size": config.image_size,
+        "patch_size": config.patch,
+        "hidden_size": config.width,
+        "num_hidden_layers": config.depth,
+        "num_attention_heads": config.heads,
+        "layer_norm_eps": config.epsilon,
+    }
+    if config.kind == "vit":
+        return transformers.ViTConfig(**settings, intermediate_size=config.mlp_width)
+    settings["mlp_ratio"] = config.mlp_width // config.width
+    if config.kind == "dinov2":
+        return transformers.Dinov2Config(**settings)
+    return transformers.Dinov2WithRegistersConfig(**settings, num_register_tokens=config.registers)
+
+
 def bert_config(config: BertConfig) -> transformers.PreTrainedConfig:
-    settings = {"vocab_size": config.vocabulary, "max_position_embeddings": config.max_length}
+    offset = config.position_offset
+    settings = {"vocab_size": config.vocabulary, "max_position_embeddings": offset + config.max_length}
     if not config.token_types:
         return transformers.DistilBertConfig(
             **settings,
@@ -43,8 +61,9 @@ def bert_config(config: BertConfig) -> transformers.PreTrainedConfig:
             dropout=0.0,
             attention_dropout=0.0,
         )
-    return transformers.BertConfig(
+    return (transformers.RobertaConfig if offset else transformers.BertConfig)(
         **settings,
+        pad_token_id=max(offset - 1, 0),
         hidden_size=config.width,
         num_hidden_layers=config.depth,
         num_attention_heads=config.heads,
@@ -99,16 +118,16 @@ def clip_config(config: ClipConfig) -> transformers.PreTrainedConfig:
     )
 
 
-def file_name(name: str) -> str:
-    """What a tensor of a model in memory is called in a file."""
-    return SWIN.names.spelling(name)
+def names_in_memory(model: nn.Module, names: NameTable) -> dict[str, str]:
+    """From what each of the model's tensors is called in a file to its name in the state dict."""
+    return {names.spelling(name): name for name in model.state_dict()}
 
 
 def as_state_dict(tensors: Tensors) -> dict[str, torch.Tensor]:
     return {name: torch.from_numpy(np.array(t, np.float32, order="C")) for name, t in tensors.items()}
 
 
-def load_tensors(model: nn.Module, tensors: Tensors) -> None:
+def load_tensors(model: nn.Module, tensors: Tensors, names: NameTable) -> None:
     """Load tensors that have their file names. None may be missing or left over."""
-    names = {file_name(name): name for name in model.state_dict()}
-    model.load_state_dict(as_state_dict({names.get(name, name): t for name, t in tensors.items()}))
+    in_memory = names_in_memory(model, names)
+    model.load_state_dict(as_state_dict({in_memory.get(name, name): t for name, t in tensors.items()}))

@@ -28,7 +28,7 @@ def load_exported(folder: str | os.PathLike[str]) -> nn.Module:
 
 def build_twin(architecture: Architecture, tensors: Tensors) -> nn.Module:
     twin = _TWINS[architecture.family](architecture.config)
-    load_tensors(twin, tensors)
+    load_tensors(twin, tensors, architecture.names)
     return twin.eval()
 
 

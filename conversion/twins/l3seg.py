@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from conversion.families.l3seg import l3seg_names
-from conversion.twins.encoders import bert_config, load_tensors, swin_config
+from conversion.twins.encoders import bert_config, load_tensors, swin_config, vit_config
 from conversion.twins.layers import AdaptedLinear
-from l3seg_jax import L3SegConfig
+from l3seg_jax import L3SegConfig, PlainVitConfig, SwinConfig
 from medseg_nn import Adapter
 from medseg_nn.masks import Tree, merge
 
@@ -65,21 +65,56 @@ class UpBlock(nn.Module):
         return self.conv_block(torch.cat([x, skip], dim=1))
 
 
+class FeaturePyramid(nn.Module):
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.convs = nn.ModuleList(
+            [
+                nn.ConvTranspose2d(2 * width, width, 2, stride=2, bias=False),
+                nn.ConvTranspose2d(inputs, 2 * width, 2, stride=2, bias=False),
+                nn.Conv2d(inputs, 4 * width, 1),
+                nn.Conv2d(inputs, 8 * width, 1),
+            ]
+        )
+        self.norms = nn.ModuleList(nn.LayerNorm(width << index) for index in range(len(self.convs)))
+
+    def forward(self, x: Float[Tensor, "b c h w"]) -> list[Float[Tensor, "b _c _h _w"]]:
+        def stage(index: int, source: Tensor) -> Tensor:
+            return self.norms[index](self.convs[index](source).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+        doubled, pooled = stage(1, x), functional.max_pool2d(x, 2, ceil_mode=True)
+        return [stage(0, functional.gelu(doubled)), doubled, stage(2, x), stage(3, pooled)]
+
+
+def _image_encoder(config: SwinConfig | PlainVitConfig) -> transformers.PreTrainedModel:
+    if isinstance(config, SwinConfig):
+        return transformers.AutoModel.from_config(swin_config(config), add_pooling_layer=False)
+    options = {"add_pooling_layer": False} if config.kind == "vit" else {}
+    vit = transformers.AutoModel.from_config(vit_config(config), **options)
+    vit.embeddings.mask_token = None  # It serves only pretraining, and is not converted.
+    return vit
+
+
 class L3SegTwin(nn.Module):
-    """The same model as `l3seg_jax.L3Seg`; `requires_grad` marks what trains."""
+    """The same model as `l3seg_jax.L3Seg`, without dropout; `requires_grad` marks what trains."""
 
     def __init__(self, config: L3SegConfig) -> None:
         super().__init__()
         adapter = config.adapter
         self.config = config
-        self.vision = transformers.AutoModel.from_config(swin_config(config.vision), add_pooling_layer=False)
+        self.vision = _image_encoder(config.vision)
         self.vision.requires_grad_(config.projection == "dense")
         for name, layer in list(self.vision.named_modules()):
             if adapter and isinstance(layer, nn.Linear) and "position_bias" not in name:
                 adapted = AdaptedLinear(layer.in_features, layer.out_features, adapter, layer)
                 self.vision.set_submodule(name, adapted)
 
-        widths = [config.vision.width * 2**stage for stage in reversed(range(len(config.vision.depths) - 1))]
+        if isinstance(config.vision, PlainVitConfig):
+            self.pyramid = FeaturePyramid(config.vision.width, config.pyramid_width)
+            finest, stages = config.pyramid_width, len(self.pyramid.convs)
+        else:
+            finest, stages = config.vision.width, len(config.vision.depths)
+        widths = [finest * 2**stage for stage in reversed(range(stages - 1))]
         if config.fusion:
             options = {"add_pooling_layer": False} if config.text.token_types else {}
             self.text = transformers.AutoModel.from_config(bert_config(config.text), **options)
@@ -88,12 +123,12 @@ class L3SegTwin(nn.Module):
                 GatedCrossAttention(2 * w, config.text.width, adapter) for w in widths
             )
         self.up_blocks = nn.ModuleList(UpBlock(width) for width in widths)
-        self.head = nn.Linear(config.vision.width, 1)
+        self.head = nn.Linear(finest, 1)
 
     @classmethod
     def from_flax(cls, config: L3SegConfig, variables: Tree) -> "L3SegTwin":
-        twin = cls(config)
-        load_tensors(twin, l3seg_names(config).to_torch(merge(variables["params"], variables["batch_stats"])))
+        twin, names = cls(config), l3seg_names(config)
+        load_tensors(twin, names.to_torch(merge(variables["params"], variables["batch_stats"])), names)
         return twin.eval()
 
     def forward(
@@ -103,17 +138,31 @@ class L3SegTwin(nn.Module):
 
     @torch.no_grad()
     def encode_text(self, ids: Int[Tensor, "b l"], mask: Bool[Tensor, "b l"]) -> Float[Tensor, "b l e"]:
-        return self.text(input_ids=ids, attention_mask=mask).last_hidden_state
+        # RoBERTa would derive positions from the ids, and so depend on what they are padded with.
+        positions = torch.arange(ids.shape[1], device=ids.device)[None] + self.config.text.position_offset
+        return self.text(input_ids=ids, attention_mask=mask, position_ids=positions).last_hidden_state
+
+    def encode_image(self, images: Float[Tensor, "b 3 h w"]) -> list[Float[Tensor, "b _c _y _x"]]:
+        config = self.config.vision
+        if isinstance(config, SwinConfig):
+            encoded = self.vision.encoder(
+                *self.vision.embeddings(images),
+                output_hidden_states=True,
+                output_hidden_states_before_downsampling=True,
+            )
+            return list(encoded.reshaped_hidden_states[1:])
+        rows, columns = (math.ceil(side / config.patch) for side in images.shape[2:])
+        images = functional.interpolate(
+            images, (rows * config.patch, columns * config.patch), mode="bilinear"
+        )
+        options = {"interpolate_pos_encoding": True} if config.kind == "vit" else {}
+        patches = self.vision(images, **options).last_hidden_state[:, 1 + config.registers :]
+        return self.pyramid(patches.transpose(1, 2).unflatten(2, (rows, columns)))
 
     def segment(
         self, images: Float[Tensor, "b 3 h w"], text: Float[Tensor, "b l e"] | None, mask: Bool[Tensor, "b l"]
     ) -> Float[Tensor, "b h w"]:
-        encoded = self.vision.encoder(
-            *self.vision.embeddings(images),
-            output_hidden_states=True,
-            output_hidden_states_before_downsampling=True,
-        )
-        x, *skips = reversed(encoded.reshaped_hidden_states[1:])
+        x, *skips = reversed(self.encode_image(images))
         for index, skip in enumerate(skips):
             if text is not None:
                 x = self.fusions[index](x, text, mask)

@@ -23,7 +23,7 @@ class M2ibTwin:
     ) -> None:
         self.clip = transformers.CLIPModel(clip_config(config)).eval()
         unused = {"logit_scale": self.clip.logit_scale.detach().numpy()}
-        load_tensors(self.clip, CLIP.names.to_torch(variables["params"]) | unused)
+        load_tensors(self.clip, CLIP.names.to_torch(variables["params"]) | unused, CLIP.names)
         self.layer, self.beta, self.sigma, self.size = layer, beta, sigma, config.vision.image_size
 
     def as_released(

@@ -97,5 +97,6 @@ def _images(size: int) -> np.ndarray:
 def _prompt(config: BertConfig) -> tuple[np.ndarray, np.ndarray]:
     """Token ids whose last quarter is padding, and their mask."""
     length = min(_TOKENS, config.max_length)
-    ids = np.random.default_rng(0).integers(config.vocabulary, size=(1, length))
+    # RoBERTa's padding id lies below its offset, and `transformers` gives that id no position.
+    ids = np.random.default_rng(0).integers(config.position_offset, config.vocabulary, size=(1, length))
     return ids, np.arange(length)[None] < length * 3 // 4

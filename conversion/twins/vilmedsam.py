@@ -144,7 +144,7 @@ class ViLMedSAMTwin(nn.Module):
     @classmethod
     def from_flax(cls, config: ViLMedSAMConfig, variables: Tree) -> "ViLMedSAMTwin":
         twin = cls(config)
-        load_tensors(twin, TWIN.to_torch(merge(variables["params"], variables["batch_stats"])))
+        load_tensors(twin, TWIN.to_torch(merge(variables["params"], variables["batch_stats"])), TWIN)
         return twin.eval()
 
     def forward(

@@ -7,41 +7,20 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from torch import nn
 
 from conversion import load_pretrained
 from conversion.families import FAMILIES
-from conversion.twins.encoders import file_name
-from conversion.twins.layers import AdaptedLinear
 from l3seg_jax import SwinConfig
-from medseg_nn import Adapter, BertConfig, merge
+from medseg_nn import BertConfig
 from tests import repositories
-from tests.support import randomised, relative_error, shared
+from tests.conversion.adapters import add_adapters
+from tests.support import relative_error, shared
 
 TOLERANCE = 1e-4
 
 
-def add_adapters(module, variables, reference, model_type):
-    """Gives both sides the same random, non-zero L³ factors."""
-    adapter = Adapter("l3", 8)
-    module = module.clone(adapter=adapter)
-    shapes = jax.eval_shape(module.init, jax.random.key(0), np.zeros((1, 32, 32, 3), np.float32))
-    adapted = merge(randomised(shapes), variables)
-    for name, layer in list(reference.named_modules()):
-        if isinstance(layer, nn.Linear) and "position_bias" not in name:
-            reference.set_submodule(
-                name, AdaptedLinear(layer.in_features, layer.out_features, adapter, layer)
-            )
-    # The reference keeps its own base weights, so a fault in our loader cannot reach it.
-    tensors = FAMILIES[model_type].names.to_torch(adapted["params"])
-    for name, parameter in reference.named_parameters():
-        if ".l3." in name:
-            parameter.data = torch.tensor(tensors[file_name(name)])
-    return module, adapted
-
-
 def swin_error(source, reference, size):
-    module, variables = add_adapters(*load_pretrained(source), reference, reference.config.model_type)
+    module, variables = add_adapters(*load_pretrained(source), reference)
     images = np.random.default_rng(0).normal(size=(2, *size, 3)).astype(np.float32)
     actual = jax.jit(module.apply)(variables, images)
     with torch.no_grad():
@@ -60,7 +39,7 @@ def swin_error(source, reference, size):
 
 def text_error(source, reference):
     module, variables = load_pretrained(source)
-    ids = np.random.default_rng(0).integers(0, module.config.vocabulary, (3, 20))
+    ids = np.random.default_rng(0).integers(module.config.position_offset, module.config.vocabulary, (3, 20))
     mask = np.arange(20) < np.array([[20], [7], [2]])
     with torch.no_grad():
         expected = reference(torch.tensor(ids), attention_mask=torch.tensor(mask)).last_hidden_state
@@ -123,6 +102,23 @@ def test_bert_with_old_norm_names_and_pretraining_heads(tmp_path):
     assert text_error(tmp_path, model.bert) < TOLERANCE
 
 
+@pytest.mark.parametrize("model_type", ["roberta", "xlm-roberta"])
+def test_roberta_reads_as_many_tokens_as_it_has_usable_positions(tmp_path, model_type):
+    model = repositories.small_roberta(model_type)
+    model.save_pretrained(tmp_path)
+    assert load_pretrained(tmp_path)[0].config.max_length == 20
+    assert text_error(tmp_path, model.base_model) < TOLERANCE
+
+
+def test_robertas_positions_do_not_depend_on_the_ids(tmp_path):
+    repositories.small_roberta().save_pretrained(tmp_path)
+    module, variables = load_pretrained(tmp_path)
+    ids, apply = np.array([[7, 9, 4, 5]]), jax.jit(module.apply)
+    gathered = {"words": {"embedding": np.resize(variables["params"]["words"]["embedding"][ids], (50, 24))}}
+    made_up = apply({"params": variables["params"] | gathered}, np.arange(4)[None])
+    np.testing.assert_array_equal(made_up, apply(variables, ids))
+
+
 def test_the_default_text_configuration_is_clinicalberts():
     published = transformers.AutoConfig.from_pretrained(shared("golden/clinicalbert")).to_dict()
     assert dataclasses.asdict(FAMILIES["distilbert"].build(published).config) == dataclasses.asdict(
@@ -137,6 +133,8 @@ def test_real_swin_v1():
 
 
 @pytest.mark.real_weights
-@pytest.mark.parametrize("name", ["distilbert/distilbert-base-uncased", "google-bert/bert-base-uncased"])
+@pytest.mark.parametrize(
+    "name", ["distilbert/distilbert-base-uncased", "google-bert/bert-base-uncased", "FacebookAI/roberta-base"]
+)
 def test_real_text_encoders(name):
     assert text_error(name, transformers.AutoModel.from_pretrained(name)) < TOLERANCE

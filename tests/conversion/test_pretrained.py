@@ -8,8 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from conversion import ConversionError, load_pretrained
+from conversion import ConversionError, UnknownModelError, load_pretrained, model_types
+from conversion.pretrained import build_module
 from conversion.sources import VOCABULARIES, fetch
+from l3seg_jax import PlainVitConfig, SwinConfig
+from medseg_nn import BertConfig
 from tests import repositories
 
 WEIGHT = "distilbert.transformer.layer.1.ffn.lin1.weight"
@@ -88,13 +91,52 @@ def test_a_model_that_was_cached_without_its_tokenizer_gets_it_once(folder, monk
     assert has_it == [False, True, True] and len(requests) == 2
 
 
-def test_a_hub_model_published_only_as_a_pickle_is_fetched(folder, tmp_path, monkeypatch):
+@pytest.fixture
+def downloads(folder, tmp_path, monkeypatch):
+    """Publishes `folder` on an imitation of the hub, and gives the folder that files arrive in."""
+    target = tmp_path / "snapshot"
+
     def snapshot_download(name, revision, allow_patterns):
-        target = tmp_path / "snapshot"
         target.mkdir(exist_ok=True)
         for file in (file for pattern in allow_patterns for file in folder.glob(pattern)):
             (target / file.name).write_bytes(file.read_bytes())
         return str(target)
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    return target
+
+
+def test_a_hub_model_published_only_as_a_pickle_is_fetched(downloads):
     assert load_pretrained("some-lab/some-model")[0].config.width == 24
+
+
+def test_an_architecture_is_known_without_its_weights(downloads):
+    assert build_module(fetch("some-lab/some-model", weights=False)).config.width == 24
+    assert not (downloads / "pytorch_model.bin").exists()
+
+
+@pytest.mark.parametrize(
+    ("config", "error", "message"),
+    [
+        ({"model_type": "resnet"}, UnknownModelError, "'resnet'. These load: bert"),
+        ({"architecture": "resnet50", "pretrained_cfg": {}}, UnknownModelError, "resnet50"),
+        ({"model_type": "dinov2", "use_swiglu_ffn": True}, ConversionError, "use_swiglu_ffn"),
+    ],
+)
+@pytest.mark.parametrize("weights", [True, False])
+def test_a_refusal_comes_before_any_weights(folder, downloads, config, error, message, weights):
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(error, match=message):
+        build_module(fetch("some-lab/some-model", weights=weights))
+    assert not (downloads / "pytorch_model.bin").exists()
+
+
+def test_model_types_are_listed_by_the_class_of_their_config():
+    assert model_types(BertConfig) == ["bert", "distilbert", "roberta", "xlm-roberta"]
+    assert model_types(SwinConfig, PlainVitConfig) == [
+        "dinov2",
+        "dinov2_with_registers",
+        "swin",
+        "swinv2",
+        "vit",
+    ]

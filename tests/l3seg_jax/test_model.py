@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from conversion.families.l3seg import l3seg_names
+from conversion.trained import Architecture
 from conversion.twins import l3seg as twins
-from conversion.twins.encoders import file_name
-from l3seg_jax import L3Seg, L3SegConfig, SwinConfig
+from conversion.twins.verification import verify_model
+from l3seg_jax import L3Seg, L3SegConfig, PlainVitConfig, SwinConfig
 from medseg_nn import BertConfig, dice_bce_loss, merge, partition
 from tests.support import randomised, relative_error
 
@@ -22,6 +23,11 @@ V1_WITH_BERT = {
     "vision": dataclasses.replace(SMALL.vision, version=1, window=3),
     "text": dataclasses.replace(SMALL.text, token_types=2),
     "remat": True,
+}
+DINOV2_WITH_ROBERTA = {
+    "vision": PlainVitConfig(image_size=56, width=12, depth=1, heads=2, mlp_width=24),
+    "text": dataclasses.replace(SMALL.text, token_types=1, position_offset=2),
+    "pyramid_width": 4,
 }
 
 
@@ -43,7 +49,8 @@ def assert_matches_twin(config, size):
         return dice_bce_loss(logits, masks), logits
 
     gradients, training_logits = jax.jit(jax.grad(loss, has_aux=True))(trainable, frozen)
-    gradients = l3seg_names(config).to_torch(gradients)
+    names = l3seg_names(config)
+    gradients = names.to_torch(gradients)
 
     twin = twins.L3SegTwin.from_flax(config, variables)
     tensors = (torch.tensor(inputs[0]).permute(0, 3, 1, 2), *map(torch.tensor, inputs[1:]))
@@ -53,7 +60,7 @@ def assert_matches_twin(config, size):
     twins.dice_bce_loss(expected, torch.tensor(masks)).backward()
     # The encoder's final norm is outside the path to the logits.
     theirs = {
-        file_name(name): torch.zeros_like(p) if p.grad is None else p.grad
+        names.spelling(name): torch.zeros_like(p) if p.grad is None else p.grad
         for name, p in twin.named_parameters()
         if p.requires_grad
     }
@@ -71,11 +78,27 @@ def assert_matches_twin(config, size):
         {"projection": "lora", **V1_WITH_BERT},
         {"projection": "dense"},
         {"projection": "frozen", "fusion": False},
+        DINOV2_WITH_ROBERTA,
     ],
-    ids=["l3", "lora on V1 and BERT", "dense", "frozen without text"],
+    ids=["l3", "lora on V1 and BERT", "dense", "frozen without text", "l3 on DINOv2 and RoBERTa"],
 )
 def test_logits_and_gradients_match_the_twin(changes):
     assert_matches_twin(dataclasses.replace(SMALL, **changes), (56, 68))
+
+
+@pytest.mark.parametrize(
+    ("kind", "registers"), [("vit", 0), pytest.param("dinov2_with_registers", 2, marks=pytest.mark.slow)]
+)
+def test_a_model_on_a_vit_goes_to_pytorch_and_back(kind, registers):
+    config = dataclasses.replace(SMALL, **DINOV2_WITH_ROBERTA, projection="lora")
+    vision = dataclasses.replace(config.vision, kind=kind, registers=registers)
+    architecture = Architecture("l3seg", dataclasses.replace(config, vision=vision), 32)
+    variables = randomised(architecture.shapes)
+    tensors = architecture.to_torch(variables)
+    np.testing.assert_equal(architecture.names.to_variables(tensors, architecture.shapes, ""), variables)
+    errors = {each.layer: each.error for each in verify_model(architecture, tensors, variables)}
+    print(errors)
+    assert {"vision/block_0", "pyramid/norm_0", "logits"} <= errors.keys() and max(errors.values()) < 1e-4
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ def test_the_up_block_matches_monai(train):
     x, skip = rng.standard_normal((2, 3, 5, 16), np.float32), rng.standard_normal((2, 6, 10, 8), np.float32)
     variables = randomised(jax.eval_shape(UpBlock().init, jax.random.key(0), x, skip))
     reference = UnetrUpBlock(2, 16, 8, kernel_size=3, upsample_kernel_size=2, norm_name="batch").train(train)
-    load_tensors(reference, UP_BLOCK.to_torch(merge(*variables.values())))
+    load_tensors(reference, UP_BLOCK.to_torch(merge(*variables.values())), UP_BLOCK)
 
     with torch.no_grad():
         expected = reference(*(torch.tensor(array).permute(0, 3, 1, 2) for array in (x, skip)))

@@ -1,6 +1,7 @@
 """`medseg convert` on encoders."""
 
 import dataclasses
+import functools
 import json
 import os
 import shutil
@@ -43,6 +44,11 @@ MODELS = {
         "block_1",
     ),
     "distilbert": (repositories.small_distilbert, {"n_heads": 3}, "block_1"),
+    "roberta": (repositories.small_roberta, {"num_attention_heads": 3}, "block_1"),
+    **{
+        kind: (functools.partial(repositories.small_vit, kind), {"num_attention_heads": 3}, "final_norm")
+        for kind in repositories.SMALL_VITS
+    },
     "clip": (
         lambda: transformers.CLIPModel(clip_config(dataclasses.replace(tiny.CLIP, end_token=29))),
         CLIP_SETTINGS,
@@ -198,6 +204,14 @@ for option in (["--verify"], []):
 
 
 @pytest.mark.real_weights
-@pytest.mark.parametrize("name", ["microsoft/swin-tiny-patch4-window7-224", "google-bert/bert-base-uncased"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "microsoft/swin-tiny-patch4-window7-224",
+        "google-bert/bert-base-uncased",
+        "facebook/dinov2-small",
+        "FacebookAI/roberta-base",
+    ],
+)
 def test_real_weights_verify(medseg, tmp_path, name):
     print(medseg("convert", name, "--out", tmp_path, "--verify"))
