@@ -78,7 +78,7 @@ def assert_matches_twin(config, size):
         {"projection": "lora", **V1_WITH_BERT},
         {"projection": "dense"},
         {"projection": "frozen", "fusion": False},
-        DINOV2_WITH_ROBERTA,
+        pytest.param(DINOV2_WITH_ROBERTA, marks=pytest.mark.slow),
     ],
     ids=["l3", "lora on V1 and BERT", "dense", "frozen without text", "l3 on DINOv2 and RoBERTa"],
 )
