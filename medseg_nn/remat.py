@@ -9,9 +9,6 @@ from jaxtyping import Array, Float
 
 from medseg_nn.masks import Tree
 
-# How many keys a module has drawn from each RNG stream, with the same for each of its children.
-_Counters = dict[Any, Any]
-
 
 def call_rematerialised(layer: nn.Module, x: Float[Array, "*shape"], **static: Any) -> Float[Array, "*shape"]:
     """`layer(x, **static)`, keeping only `x` for the gradient.
@@ -25,20 +22,21 @@ def call_rematerialised(layer: nn.Module, x: Float[Array, "*shape"], **static: A
     if layer.is_initializing():
         return layer(x, **static)
     scope, (module, variables) = cast(Scope, layer.scope), layer.unbind()
-    # Flax derives a key from the module's path, which `scope.rngs` carry, and from these counters.
-    before: _Counters = {}
-    after: _Counters = {}
-    _copy_counters(scope.rng_counters, before)
 
-    def replay(clone: nn.Module, x: Array) -> Any:
-        counters = cast(Scope, clone.scope).rng_counters
-        _copy_counters(before, counters)
-        y = clone(x, **static)
-        _copy_counters(counters, after)
+    def call(clone: nn.Module, x: Array) -> Any:
+        # Flax derives a key from the module's path, which `scope.rngs` carry, and from these counters.
+        cast(Scope, clone.scope).rng_counters = scope.rng_counters
+        return clone(x, **static)
+
+    # Traced once, here: by the backward pass the counters have moved on, and interceptors are gone.
+    inputs = variables, dict(scope.rngs), x
+    traced = jax.make_jaxpr(lambda variables, rngs, x: nn.apply(call, module)(variables, x, rngs=rngs))(
+        *inputs
+    )
+
+    def apply(*inputs: Tree | Array) -> Array:
+        (y,) = jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *jax.tree.leaves(inputs))
         return y
-
-    def apply(variables: Tree, rngs: Tree, x: Array) -> Any:
-        return nn.apply(replay, module)(variables, x, rngs=rngs)
 
     def backward(inputs: tuple[Tree, Tree, Array], cotangent: Array) -> tuple[Tree, None, Array]:
         variables, rngs, x = inputs
@@ -50,15 +48,4 @@ def call_rematerialised(layer: nn.Module, x: Float[Array, "*shape"], **static: A
 
     recomputed = jax.custom_vjp(apply)
     recomputed.defvjp(lambda *inputs: (apply(*inputs), inputs), backward)
-    y = recomputed(variables, dict(scope.rngs), x)
-    _copy_counters(after, scope.rng_counters)  # So that another call of this layer draws anew.
-    return y
-
-
-def _copy_counters(source: _Counters, target: _Counters) -> None:
-    """In place, because the scopes of children hold on to the nested dictionaries."""
-    for name, count in source.items():
-        if isinstance(count, dict):
-            _copy_counters(count, target.setdefault(name, {}))
-        else:
-            target[name] = count
+    return recomputed(*inputs)

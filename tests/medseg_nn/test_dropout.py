@@ -81,8 +81,15 @@ class Stack(nn.Module):
 
 
 def test_a_users_layer_draws_the_same_masks_under_remat_however_often_it_is_called():
+    """The interceptor, like one that adds adapters, has ended by the time of the backward pass."""
+
+    def doubling_dense(call, args, kwargs, context):
+        output = call(*args, **kwargs)
+        return 2 * output if isinstance(context.module, nn.Dense) else output
+
     def loss(variables, key, remat):
-        return jnp.square(Stack(remat).apply(variables, IMAGES, rngs={"dropout": key})).mean()
+        with nn.intercept_methods(doubling_dense):
+            return jnp.square(Stack(remat).apply(variables, IMAGES, rngs={"dropout": key})).mean()
 
     assert_remat_changes_nothing(loss, randomised(jax.eval_shape(Stack().init, jax.random.key(0), IMAGES)))
 
