@@ -1,7 +1,9 @@
 """L³Seg on an image encoder of the user's own."""
 
 import dataclasses
+import re
 from collections.abc import Callable
+from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -79,6 +81,13 @@ def test_one_map_goes_through_a_pyramid_that_trains():
     assert {path.split("/")[0] for path in trainable_paths(patches)} == {"pyramid", "decoder"}
     assert "vision/kernel" in trainable_paths(patches, dataclasses.replace(CONFIG, projection="dense"))
     assert "pyramid" in shapes_with(Returning(lambda x: [x[:, ::4, ::4]]))["params"]
+
+
+@pytest.mark.slow
+def test_the_manuals_example_runs():
+    manual = (Path(__file__).parents[2] / "docs/l3seg.md").read_text("utf-8")
+    exec(re.search(r"```python\n(.*?)```", manual.partition("# Your own encoder")[2], re.S)[1], scope := {})
+    assert set(scope["variables"]["params"]) == {"vision", "decoder"}
 
 
 def test_a_swin_fits_as_it_is():
