@@ -5,11 +5,14 @@ leaves the paths of pretrained weights as they were.
 """
 
 import dataclasses
-from typing import Literal, NamedTuple
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.linen.dtypes import promote_dtype
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
@@ -18,14 +21,19 @@ from medseg_nn.parameters import parameter
 from medseg_nn.per_device import per_device
 from medseg_nn.products import fence_on_gpu, thin_product
 
-ADAPTER_NAMES = ("l3", "lora")
+Kind = Literal["l3", "lora"]
+# In the order of their random draws.
+FACTOR_NAMES: dict[Kind, tuple[str, ...]] = {
+    "l3": ("a_gamma", "b_gamma", "a_beta", "b_beta"),
+    "lora": ("a", "b"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Adapter:
     """Which low-rank adapter a projection carries. L³ has a kernel on the `triton` back end."""
 
-    kind: Literal["l3", "lora"] = "l3"
+    kind: Kind = "l3"
     rank: int = 8
     backend: Backend = "portable"
 
@@ -44,33 +52,44 @@ class Base(NamedTuple):
         return y if self.bias is None else y + self.bias.astype(x.dtype)
 
 
-class L3Factors(nn.Module):
-    """The Lean Linear Layer's modulation (equations 3 to 5): `(1 + γ(x)) ⊙ base + β(x)`."""
+class Factors(nn.Module):
+    """Declares an adapter's factors: each A is `inputs × rank` and random, each B `rank × outputs` and zero.
+
+    `stack` gives them leading axes, for as many independent adapters.
+    """
 
     adapter: Adapter
+    param_dtype: DTypeLike | None = None
 
     @nn.compact
-    def __call__(self, x: Float[Array, "n i"], base: Base) -> Float[Array, "n o"]:
-        down, up = (x.shape[-1], self.adapter.rank), (self.adapter.rank, base.features)
-        a_gamma = parameter(self, "a_gamma", nn.initializers.normal(1e-3), down)
-        b_gamma = parameter(self, "b_gamma", nn.initializers.zeros, up)
-        a_beta = parameter(self, "a_beta", nn.initializers.normal(1e-3), down)
-        b_beta = parameter(self, "b_beta", nn.initializers.zeros, up)
+    def __call__(self, inputs: int, outputs: int, stack: tuple[int, ...] = ()) -> dict[str, Array]:
+        kind, rank = self.adapter.kind, self.adapter.rank
+        if kind == "l3":
+            random = nn.initializers.normal(1e-3)
+        else:  # As in a PyTorch linear layer.
+            random = nn.initializers.variance_scaling(
+                1 / 3, "fan_in", "uniform", batch_axis=range(len(stack))
+            )
+        down, up = (random, (*stack, inputs, rank)), (nn.initializers.zeros, (*stack, rank, outputs))
+        factors = {}
+        for name in FACTOR_NAMES[kind]:
+            init, shape = down if name.startswith("a") else up
+            factors[name] = parameter(self, name, functools.partial(init, dtype=self.param_dtype), shape)
+        return factors
 
-        if self.adapter.backend == "triton":
-            with unless_refused("L³ layer", self.adapter.backend):
-                from medseg_nn.kernels.l3 import l3
 
-                kernel = (
-                    jnp.eye(down[0], base.features, dtype=x.dtype) if base.kernel is None else base.kernel
-                )
-                bias = jnp.zeros(base.features) if base.bias is None else base.bias
-                return per_device(l3, (x,), kernel, bias, a_gamma, b_gamma, a_beta, b_beta)
-        return _modulate(x, base(x), a_gamma, b_gamma, a_beta, b_beta)
+def adapt(
+    kind: Kind, factors: Mapping[str, Array], x: Float[Array, "n i"], base: Float[Array, "n o"]
+) -> Float[Array, "n o"]:
+    """The output of a layer that gives `base` for `x` without its adapter."""
+    if kind == "l3":
+        return _modulate(x, base, *(factors[name] for name in FACTOR_NAMES[kind]))
+    return base + _low_rank(x, factors["a"].astype(x.dtype), factors["b"].astype(x.dtype))
 
 
 @jax.jit
 def _modulate(x: Array, base: Array, a_gamma: Array, b_gamma: Array, a_beta: Array, b_beta: Array) -> Array:
+    """The Lean Linear Layer's modulation (equations 3 to 5): `(1 + γ(x)) ⊙ base + β(x)`."""
     # One product reads x once for both terms.
     low = thin_product(x, jnp.concatenate([a_gamma, a_beta], axis=1).astype(x.dtype))
     gamma = thin_product(low[:, : len(b_gamma)], b_gamma.astype(x.dtype))
@@ -79,23 +98,19 @@ def _modulate(x: Array, base: Array, a_gamma: Array, b_gamma: Array, a_beta: Arr
     return base + (gamma * base + beta)
 
 
-class LoRAFactors(nn.Module):
-    """Unscaled LoRA: `base + x A B`, with A drawn as in a PyTorch linear layer and B zero."""
-
-    adapter: Adapter
-
-    @nn.compact
-    def __call__(self, x: Float[Array, "n i"], base: Base) -> Float[Array, "n o"]:
-        kaiming = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
-        a = parameter(self, "a", kaiming, (x.shape[-1], self.adapter.rank))
-        b = parameter(self, "b", nn.initializers.zeros, (self.adapter.rank, base.features))
-        return base(x) + _low_rank(x, a.astype(x.dtype), b.astype(x.dtype))
-
-
 @jax.jit
 def _low_rank(x: Float[Array, "n i"], a: Float[Array, "i r"], b: Float[Array, "r o"]) -> Float[Array, "n o"]:
+    """Unscaled LoRA's term, `x A B`."""
     # XLA would append a factor to the base's matrix in every step, at a width that suits no tensor core.
     return fence_on_gpu(thin_product(thin_product(fence_on_gpu(x), a), b))
+
+
+def _fused_l3(factors: Mapping[str, Array], x: Float[Array, "n i"], base: Base) -> Float[Array, "n o"]:
+    from medseg_nn.kernels.l3 import l3
+
+    kernel = jnp.eye(x.shape[-1], base.features, dtype=x.dtype) if base.kernel is None else base.kernel
+    bias = jnp.zeros(base.features) if base.bias is None else base.bias
+    return per_device(l3, (x,), kernel, bias, *(factors[name] for name in FACTOR_NAMES["l3"]))
 
 
 class AdaptedDense(nn.Module):
@@ -121,12 +136,14 @@ class AdaptedDense(nn.Module):
             kernel = parameter(self, "kernel", nn.initializers.lecun_normal(), (width, self.features))
             bias = parameter(self, "bias", nn.initializers.zeros, (self.features,)) if self.use_bias else None
         base = Base(self.features, kernel, bias)
+        shape = (*x.shape[:-1], self.features)
         if self.adapter is None:
-            y = base(tokens)
-        else:
-            factors = {"l3": L3Factors, "lora": LoRAFactors}[self.adapter.kind]
-            y = factors(self.adapter, name=self.adapter.kind)(tokens, base)
-        return y.reshape(*x.shape[:-1], self.features)
+            return base(tokens).reshape(shape)
+        factors = Factors(self.adapter, name=self.adapter.kind)(width, self.features)
+        if (self.adapter.kind, self.adapter.backend) == ("l3", "triton"):
+            with unless_refused("L³ layer", self.adapter.backend):
+                return _fused_l3(factors, tokens, base).reshape(shape)
+        return adapt(self.adapter.kind, factors, tokens, base(tokens)).reshape(shape)
 
     def at_zero(self) -> Float[Array, "o"]:
         """What an all-zero token projects to. Adapters vanish there, which leaves the bias."""
@@ -137,21 +154,65 @@ class AdaptedDense(nn.Module):
 class L3Dense(nn.Module):
     """The Lean Linear Layer: `y = (1 + x Ag Bg) ⊙ (x W0 + b0) + x Ab Bb`.
 
-    It takes the place of `flax.linen.Dense` and starts out equal to it (L³-PT), or, with `identity`,
-    equal to its input (L³-ID). `trainable_mask` selects its four factors.
+    It takes the place of `flax.linen.Dense` and starts out equal to it (L³-PT). It has that layer's keyword
+    arguments, dtype rules and automatic name (`Dense_0`), so pretrained weights keep their paths.
+    `trainable_mask` selects its four factors.
+
+    Args:
+        features: The width of the output.
+        rank: The inner width of the factors.
+        identity: Have no kernel or bias, and start out equal to the input (L³-ID).
+        backend: `"triton"` for the fused GPU kernel.
+        param_dtype: The dtype of the factors too.
+        precision: Like `dot_general`, it governs `x W0` alone.
+
+    Example:
+        >>> y, variables = L3Dense(64, rank=4).init_with_output(jax.random.key(0), jnp.ones((8, 16)))
     """
 
     features: int
     rank: int = 8
     use_bias: bool = True
     identity: bool = False
-    dtype: DTypeLike = jnp.float32
+    dtype: DTypeLike | None = None
     backend: Backend = "portable"
+    param_dtype: DTypeLike = jnp.float32
+    precision: jax.lax.PrecisionLike = None
+    kernel_init: nn.initializers.Initializer = nn.initializers.lecun_normal()
+    bias_init: nn.initializers.Initializer = nn.initializers.zeros
+    promote_dtype: Callable[..., Any] = promote_dtype
+    dot_general: Callable[..., Array] | None = None
+    dot_general_cls: Any = None
 
     @nn.compact
-    def __call__(self, x: Float[Array, "*batch i"]) -> Float[Array, "*batch o"]:
-        dense = AdaptedDense(
-            self.features, Adapter("l3", self.rank, self.backend), self.use_bias, self.identity, self.dtype
-        )
-        nn.share_scope(self, dense)
-        return dense(x)
+    def __call__(self, inputs: Float[Array, "*batch i"]) -> Float[Array, "*batch o"]:
+        width, shape = inputs.shape[-1], (*inputs.shape[:-1], self.features)
+        tokens = inputs.reshape(-1, width)
+        factors = Factors(Adapter("l3", self.rank), self.param_dtype, name="l3")(width, self.features)
+        if self.identity:
+            tokens, _ = self.promote_dtype(tokens, factors["a_gamma"], dtype=self.dtype)
+            y = Base(self.features)(tokens)
+        else:
+            dense = nn.Dense(**{name: getattr(self, name) for name in _DENSE_OPTIONS})
+            nn.share_scope(self, dense)
+            y = dense(tokens)
+        tokens = tokens.astype(y.dtype)
+        if self.backend == "triton":
+            with unless_refused("L³ layer", self.backend):
+                if self.precision or self.dot_general or self.dot_general_cls:
+                    raise NotImplementedError("The kernel takes no `precision` or `dot_general`.")
+                # The kernel has its own `x W0`, and `jit` drops the one above.
+                weights = nn.meta.unbox([self.get_variable("params", name) for name in ("kernel", "bias")])
+                return _fused_l3(factors, tokens, Base(self.features, *weights)).reshape(shape)
+        return adapt("l3", factors, tokens, y).reshape(shape)
+
+
+_DENSE_OPTIONS = [
+    field.name
+    for field in dataclasses.fields(nn.Dense)
+    if field.name not in ("parent", "name") and field.name in L3Dense.__annotations__
+]
+
+# Flax numbers unnamed layers by their class's name. Under another, a swap for `nn.Dense` would move this
+# layer's weights and renumber every later one.
+L3Dense.__name__ = "Dense"
