@@ -1,5 +1,6 @@
 """Layers and pure functions that the segmentation models share."""
 
+from medseg_nn.adapters.linen import add_adapters
 from medseg_nn.attention import attention
 from medseg_nn.bert import Bert, BertConfig
 from medseg_nn.dense import AdaptedDense, Adapter, L3Dense
@@ -13,6 +14,7 @@ __all__ = [
     "Bert",
     "BertConfig",
     "L3Dense",
+    "add_adapters",
     "attention",
     "dice_bce_loss",
     "merge",

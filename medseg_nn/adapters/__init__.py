@@ -1,0 +1,1 @@
+"""Adapters on other people's models, whose code stays as it is."""
