@@ -1,7 +1,7 @@
 """Put L³ on your own Flax model, and train only its factors with plain Optax."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Mapping
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -9,16 +9,15 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from medseg_nn import L3Dense, merge, partition, trainable_mask
-from medseg_nn.masks import Tree
+from medseg_nn import add_adapters, merge, partition, trainable_mask
+
+Tree = Mapping[str, Any]
 
 
 class Regressor(nn.Module):
-    dense: Callable[..., nn.Module] = nn.Dense
-
     @nn.compact
     def __call__(self, x: Float[Array, "b 32"]) -> Float[Array, "b 16"]:
-        return self.dense(16, name="output")(nn.tanh(self.dense(64, name="hidden")(x)))
+        return nn.Dense(16, name="output")(nn.tanh(nn.Dense(64, name="hidden")(x)))
 
 
 key = jax.random.key(0)
@@ -26,9 +25,8 @@ x = jax.random.normal(jax.random.key(1), (256, 32))
 pretrained = Regressor().init(key, x)["params"]  # Your own weights go here.
 targets = Regressor().apply({"params": pretrained}, x) * (1 + 0.5 * x[:, :1])  # The new task.
 
-# L3Dense keeps nn.Dense's parameters where they were, and starts out computing the same.
-model = Regressor(functools.partial(L3Dense, rank=2))
-params = merge(model.init(key, x)["params"], pretrained)
+# The pretrained weights keep their paths, and the new model starts out computing the same.
+model, params = add_adapters(Regressor(), pretrained, targets=["hidden", "output"], rank=2, key=key)
 factors, frozen = partition(params, trainable_mask(params))
 optimizer = optax.adam(1e-2)
 
