@@ -3,9 +3,9 @@
 import numpy as np
 from PIL import Image
 
-from medseg_jax import cluster
+from medseg_jax.data.batch import stack
 from medseg_jax.data.phantoms import KINDS, draw_phantom
-from medseg_jax.models.protocol import stack
+from medseg_jax.runtime import cluster
 
 
 def phantom_batches(model, size, count):

@@ -11,10 +11,11 @@ import jax
 
 from benchmarks.collectives import collective_values
 from benchmarks.models import imagined_machine
-from medseg_jax import devices
+from medseg_jax.cli.options import parse_overrides
 from medseg_jax.models.cost import count_parameters
+from medseg_jax.models.registry import load_recipe
 from medseg_jax.planning.plan import outline_step
-from medseg_jax.recipes import load_recipe, parse_overrides
+from medseg_jax.runtime import devices
 
 
 def main():

@@ -65,10 +65,10 @@ def show_help(options):
 
 
 def data(options, images=2000):
+    from medseg_jax.config.settings import DataSettings
     from medseg_jax.data.folders import read_folders
+    from medseg_jax.data.preprocessing import Stretch
     from medseg_jax.data.store import prepare
-    from medseg_jax.models.preprocessing import Stretch
-    from medseg_jax.settings import DataSettings
 
     def rate(title, count, work):
         seconds, result = timed(work)

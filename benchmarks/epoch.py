@@ -11,11 +11,12 @@ from benchmarks import l3seg, models
 from benchmarks.commands import scratch, write_random_encoders
 from benchmarks.race import MESH, ON_CPU
 from benchmarks.timing import print_table, timed
-from medseg_jax.commands.train import train
+from medseg_jax.config.recipes import with_folders
 from medseg_jax.data.phantoms import write_phantoms
-from medseg_jax.recipes import load_recipe, with_folders
+from medseg_jax.models.registry import load_recipe
 from medseg_jax.training.loop import Loop
 from medseg_jax.training.recorder import StepRecorder
+from medseg_jax.training.train import train
 
 
 def compare(options, turns=13, steps=6 if ON_CPU else 60):

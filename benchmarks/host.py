@@ -17,13 +17,13 @@ from etils import epath
 from PIL import Image
 
 from benchmarks.commands import scratch, write_random_encoders
-from medseg_jax import process
-from medseg_jax.commands import train
-from medseg_jax.console import console
+from medseg_jax.config.recipes import with_folders
 from medseg_jax.data.phantoms import write_phantoms
-from medseg_jax.recipes import load_recipe, with_folders
-from medseg_jax.segmenter import Segmenter
-from medseg_jax.training import loop
+from medseg_jax.inference.segmenter import Segmenter
+from medseg_jax.models.registry import load_recipe
+from medseg_jax.runtime import process
+from medseg_jax.runtime.console import console
+from medseg_jax.training import loop, train
 from medseg_jax.training.checkpoints import Checkpoints
 from medseg_jax.training.trainer import ShardedStep, Trainer
 

@@ -7,17 +7,17 @@ import jax
 
 from benchmarks.race import DTYPE, describe_machine
 from benchmarks.rehearsal import sized_recipe
-from medseg_jax.kernels import choice
-from medseg_jax.kernels.cases import Case
-from medseg_jax.kernels.trial import try_out
 from medseg_jax.models.registry import outline_model, this_machine
+from medseg_jax.runtime.kernels import choice
+from medseg_jax.runtime.kernels.cases import KernelCase
+from medseg_jax.runtime.kernels.trial import try_out
 
 
 @dataclasses.dataclass(frozen=True)
 class ForwardOnly:
     """The case as in inference: no gradient is taken."""
 
-    case: Case
+    case: KernelCase
 
     def operands(self, dtype):
         return {name: each._replace(varies=False) for name, each in self.case.operands(dtype).items()}

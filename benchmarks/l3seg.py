@@ -19,7 +19,8 @@ from benchmarks.race import (
 )
 from benchmarks.rehearsal import sized_recipe
 from benchmarks.timing import print_table, take_turns
-from medseg_jax.segmenter import Request, Segmenter
+from medseg_jax.inference.predictor import Request
+from medseg_jax.inference.segmenter import Segmenter
 from medseg_nn import merge
 
 # 24 tokens, the customary length.

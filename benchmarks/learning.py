@@ -12,8 +12,8 @@ from benchmarks import models
 from benchmarks.batches import phantom_batches
 from benchmarks.race import MESH
 from benchmarks.rehearsal import tiny_recipe
-from medseg_jax.kernels import choice
 from medseg_jax.models.registry import this_machine
+from medseg_jax.runtime.kernels import choice
 from medseg_jax.training.optimizer import make_optimizer
 from medseg_jax.training.trainer import Trainer
 from tests.support import randomised

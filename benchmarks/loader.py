@@ -9,13 +9,13 @@ from etils import epath
 
 from benchmarks.commands import scratch
 from benchmarks.timing import take_turns
-from medseg_jax import process
+from medseg_jax.config.settings import DataSettings
 from medseg_jax.data import store
 from medseg_jax.data.folders import read_folders
 from medseg_jax.data.loader import plan_batches, read_batches
 from medseg_jax.data.phantoms import write_phantoms
-from medseg_jax.models.preprocessing import Stretch
-from medseg_jax.settings import DataSettings
+from medseg_jax.data.preprocessing import Stretch
+from medseg_jax.runtime import process
 
 _IMAGES, _BATCH_SIZE, _STEPS = 624, 32, 200
 

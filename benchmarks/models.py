@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from medseg_jax.config.recipes import override
 from medseg_jax.models.cost import count_multiply_adds
-from medseg_jax.models.prompt_encoder import PromptEncoder
-from medseg_jax.models.protocol import Machine
+from medseg_jax.models.l3seg.prompt_encoder import PromptEncoder
+from medseg_jax.models.model import Machine
 from medseg_jax.models.registry import outline_model, this_machine
 from medseg_jax.models.tokenizers import PromptTokenizer
-from medseg_jax.recipes import override
 from medseg_jax.training.optimizer import make_optimizer
 from medseg_jax.training.trainer import Trainer, split_variables
 from medseg_nn import Bert, merge

@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from medseg_jax.commands.check_data import check_data
+from medseg_jax.config.settings import DataSettings, Folder
+from medseg_jax.data.checks.check import check_data
 from medseg_jax.data.layouts import read_cases
+from medseg_jax.data.preprocessing import Stretch
 from medseg_jax.data.store import prepare
-from medseg_jax.models.preprocessing import Stretch
-from medseg_jax.settings import DataSettings, Folder
 
 
 def write_data(root: Path, count: int) -> None:

@@ -17,8 +17,8 @@ import numpy as np
 
 from benchmarks.rehearsal import REHEARSING
 from benchmarks.timing import duration, print_table, take_turns, timed
-from medseg_jax import devices
 from medseg_jax.allocator import Workspace
+from medseg_jax.runtime import devices
 
 # Before any device is opened. The two sides share one chip.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

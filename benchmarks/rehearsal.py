@@ -5,8 +5,8 @@
 
 import os
 
-from medseg_jax.kernels import choice, trial
-from medseg_jax.recipes import load_recipe
+from medseg_jax.models.registry import load_recipe
+from medseg_jax.runtime.kernels import choice, trial
 
 REHEARSING = os.environ.get("MEDSEG_REHEARSAL") == "1"
 _AN_HOUR = 3600

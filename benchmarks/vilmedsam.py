@@ -20,10 +20,10 @@ from benchmarks.race import (
     race,
 )
 from benchmarks.rehearsal import REHEARSING, sized_recipe
-from medseg_jax import devices
+from medseg_jax.data.preprocessing import IMAGENET
 from medseg_jax.models.cost import count_multiply_adds
-from medseg_jax.models.precision import compact
-from medseg_jax.models.preprocessing import IMAGENET
+from medseg_jax.models.precision import cast_frozen_kernels
+from medseg_jax.runtime import devices
 from medseg_nn import BertConfig, resize_bilinear
 from tests.support import randomised
 from tests.vilmedsam_jax import tiny
@@ -105,7 +105,7 @@ class Segmentation:
         self.images = rng.integers(0, 256, (count, side, side, 4), np.uint8)
         self.images[..., 3] = 1
         self.maps = rng.random((count, 224, 224), np.float32)
-        self.weights = devices.replicate(compact(self.model.variables, self.model), MESH)
+        self.weights = devices.replicate(cast_frozen_kernels(self.model.variables, self.model), MESH)
         self._encode, self._decode = (
             devices.jit_on(MESH, DTYPE, f) for f in (self.model.encode, self._logits)
         )

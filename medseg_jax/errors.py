@@ -5,15 +5,18 @@ from collections.abc import Iterable
 
 
 class UserError(ValueError):
-    """The message names the file or key at fault, and the remedy."""
+    """A mistake in the input. The message names the file or key at fault, and the remedy.
+
+    Messages put an argument in backticks, as in `out` or `data.label=2`. The command shows its flag there.
+    """
 
 
-class Interrupted(Exception):
-    """Training stopped on a signal, with its state saved."""
+class Interrupted(SystemExit):
+    """Training stopped on a signal, with its state saved. Uncaught, it exits with that signal's status."""
 
     def __init__(self, step: int, signal_number: int) -> None:
-        super().__init__(f"Stopped and saved at step {step}. Run the same command to resume.")
-        self.signal_number = signal_number
+        super().__init__(128 + signal_number)
+        self.step = step
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -58,7 +58,7 @@ def draw_without_compiling(monkeypatch):
         shapes = unflatten_dict(jax.eval_shape(init, jax.random.key(0)))
         return flatten_dict(randomised(shapes, seed))
 
-    monkeypatch.setattr("medseg_jax.models.initial.draw", draw)
+    monkeypatch.setattr("medseg_jax.models.initial.run_initialisers", draw)
 
 
 def value_and_gradients(function, inputs):

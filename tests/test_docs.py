@@ -3,7 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from medseg_jax.recipes import built_in_recipes, flatten, load_recipe
+from medseg_jax.config.recipes import flatten
+from medseg_jax.config.yaml_files import built_in_recipes
+from medseg_jax.models.registry import load_recipe
 
 DOCS = Path(__file__).parents[1] / "docs"
 

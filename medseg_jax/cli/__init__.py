@@ -1,7 +1,6 @@
 """The `medseg` command. Each subcommand imports its own work, so that `--help` answers at once."""
 
 import itertools
-import signal
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -10,6 +9,10 @@ import typer
 
 from medseg_jax.cli import data, predicting, scoring, study, training, weights
 from medseg_jax.errors import UserError
+from medseg_jax.runtime.failures import ending_job_on_failure, print_error
+from medseg_jax.runtime.plugins import import_plugins
+from medseg_jax.runtime.process import configure, tuned_for_work
+from medseg_jax.runtime.wording import with_flags
 
 app = typer.Typer(
     help="Text-guided medical image segmentation in JAX. Start with `medseg demo`.",
@@ -77,21 +80,16 @@ def spread_values(arguments: Sequence[str]) -> list[str]:
 
 def run(arguments: Sequence[str]) -> None:
     """Run a command and exit. A user's mistake ends in one message, without a traceback."""
-    try:
-        app(spread_values(arguments), prog_name="medseg")
-    except (Exception, SystemExit) as error:
-        if isinstance(error, SystemExit) and error.code != 128 + signal.SIGINT:  # Typer's answer to Ctrl-C.
-            raise
-        if isinstance(error, UserError) and "jax" not in sys.modules:  # Which takes seconds to import.
-            print(f"Error: {error}", file=sys.stderr)
+    with with_flags():
+        try:
+            with tuned_for_work(), ending_job_on_failure():
+                import_plugins()
+                app(spread_values(arguments), prog_name="medseg")
+        except UserError as error:
+            print_error(error)
             sys.exit(1)
-        from medseg_jax.cli.failures import exit_after
-
-        exit_after(error)
 
 
 def main() -> None:
-    from medseg_jax import process
-
-    process.configure()
+    configure()
     run(sys.argv[1:])

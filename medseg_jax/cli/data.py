@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from medseg_jax.cli.options import Overrides, parse
+from medseg_jax.cli.options import Overrides, parse_overrides
 
 app = typer.Typer(help="Check a data folder, or prepare it once for many runs.", no_args_is_help=True)
 Source = Annotated[str, typer.Argument(metavar="DIR", help="A data folder, or its table.")]
@@ -21,9 +21,9 @@ def check(
     overrides: Overrides = None,
 ) -> None:
     """Count the images, draw a contact sheet and list every problem. Exits with 1 if there is any."""
-    from medseg_jax.commands.check_data import as_text, check_data
+    from medseg_jax.data.checks.check import as_text, check_data
 
-    result = check_data(source, out, parse(overrides))
+    result = check_data(source, out, parse_overrides(overrides))
     print(json.dumps(result, indent=2) if as_json else as_text(result))
     if result["problems"]:
         raise typer.Exit(1)
@@ -36,7 +36,7 @@ def prepare(
     overrides: Overrides = None,
 ) -> None:
     """Write a self-contained TFDS data set, which --data accepts."""
-    from medseg_jax.commands.prepare_data import prepare_data
+    from medseg_jax.data.prepare import prepare_data
 
-    count, folder = prepare_data(source, out, parse(overrides))
+    count, folder = prepare_data(source, out, parse_overrides(overrides))
     print(f"{count} image{'' if count == 1 else 's'} in {folder}")

@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
+from medseg_jax.errors import UserError
+
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")
 ]
@@ -13,7 +15,12 @@ RunArgument = Annotated[
 ]
 
 
-def parse(overrides: Sequence[str] | None) -> dict[str, Any]:
-    from medseg_jax.recipes import parse_overrides
-
-    return parse_overrides(overrides or [])
+def parse_overrides(assignments: Sequence[str] | None) -> dict[str, Any]:
+    """Values stay text until their key's type is known, so a prompt such as `no` is never a boolean."""
+    overrides: dict[str, Any] = {}
+    for assignment in assignments or ():
+        key, equals, value = assignment.partition("=")
+        if not equals:
+            raise UserError(f"--set {assignment} has no value. Write KEY=VALUE, as in train.epochs=10.")
+        overrides[key.strip()] = None if value == "null" else value
+    return overrides

@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from medseg_jax.cli.options import Overrides, RunArgument, parse
+from medseg_jax.cli.options import Overrides, RunArgument, parse_overrides
 from medseg_jax.errors import UserError
 
 if TYPE_CHECKING:
-    from medseg_jax.commands.results import Outcome
+    from medseg_jax.inference.writer import Outcome
 
 
 def predict(
@@ -27,11 +27,11 @@ def predict(
     overrides: Overrides = None,
 ) -> None:
     """Write a mask and an overlay for each image."""
-    from medseg_jax import cluster
-    from medseg_jax.commands.predict import predict
+    from medseg_jax.inference.predict import predict
+    from medseg_jax.runtime import cluster
 
-    cluster.join()
-    outcome = predict(run, images, text or [], prompts, out, probabilities, parse(overrides))
+    cluster.join_job()
+    outcome = predict(run, images, text or [], prompts, out, probabilities, parse_overrides(overrides))
     _conclude(outcome, "mask", out)
 
 
@@ -50,23 +50,23 @@ def attribute(
     overrides: Overrides = None,
 ) -> None:
     """Write CLIP's attribution map and a heat-map overlay for each image. Needs no trained model."""
-    from medseg_jax import cluster
-    from medseg_jax.commands.attribute import attribute
+    from medseg_jax.inference.attribute import attribute
+    from medseg_jax.runtime import cluster
 
-    cluster.join()
+    cluster.join_job()
     if search:
-        from medseg_jax.commands.search import search_bottleneck
+        from medseg_jax.evaluation.bottleneck_search import search_bottleneck
 
-        summary = search_bottleneck(images, text or [], out, parse(overrides))
+        summary = search_bottleneck(images, text or [], out, parse_overrides(overrides))
         if cluster.is_leader():
             print(summary)
     else:
-        _conclude(attribute(images, text or [], out, parse(overrides)), "map", out)
+        _conclude(attribute(images, text or [], out, parse_overrides(overrides)), "map", out)
 
 
 def _conclude(outcome: "Outcome", noun: str, out: str) -> None:
     """Every process ends with the job's status, and the leader says why."""
-    from medseg_jax import cluster
+    from medseg_jax.runtime import cluster
 
     if not cluster.is_leader():
         if outcome.failures:

@@ -4,12 +4,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from medseg_jax.cli.options import Overrides, RunArgument, parse
+import medseg_jax
+from medseg_jax.cli.options import Overrides, RunArgument, parse_overrides
 from medseg_jax.errors import UserError
-from medseg_jax.tolerance import DEFAULT_TOLERANCE
+from medseg_jax.metrics.tolerance import DEFAULT_TOLERANCE
 
 if TYPE_CHECKING:
-    from medseg_jax.report.section import Section
+    from medseg_jax.metrics.results import Scores
 
 Splits = Annotated[
     str | None,
@@ -43,18 +44,28 @@ def evaluate(
     overrides: Overrides = None,
 ) -> None:
     """Score a model against masks."""
-    from medseg_jax import cluster
-    from medseg_jax.commands.evaluate import Job, evaluate
-
     if len(data) > 1:
         raise UserError("`medseg eval` scores one --data at a time.")
-    choices = (resolution, tolerance, exclude or (), without_duplicates)
-    job = Job(data[0], _splits(split), controls, out, parse(overrides), *choices)
-    cluster.join()
-    section, folder = evaluate(run, job)
+    changes = parse_overrides(overrides)
+
+    from medseg_jax.runtime import cluster
+
+    cluster.join_job()
+    scores = medseg_jax.evaluate(
+        run,
+        data[0],
+        split=split,
+        controls=controls,
+        resolution=resolution,
+        tolerance=tolerance,
+        exclude=exclude or (),
+        without_duplicates=without_duplicates,
+        out=out or True,
+        overrides=changes,
+    )
     if cluster.is_leader():
-        print_scores(section)
-        print(f"Results: {folder}")
+        print_scores(scores)
+        print(f"Results: {scores.folder}")
 
 
 def score(
@@ -74,25 +85,29 @@ def score(
     overrides: Overrides = None,
 ) -> None:
     """Score any tool's masks as `eval` would."""
-    from medseg_jax.commands.score import Comparison, score_masks
-
-    job = Comparison(
-        predictions, masks, _splits(split), tolerance, missing, prediction_label, parse(overrides)
+    scores = medseg_jax.score(
+        predictions,
+        masks,
+        split=split,
+        tolerance=tolerance,
+        missing=missing,
+        prediction_label=prediction_label,
+        out=out,
+        overrides=parse_overrides(overrides),
     )
-    print_scores(score_masks(job, out))
+    print_scores(scores)
     print(f"Results: {out}")
 
 
-def print_scores(section: "Section") -> None:
+def print_scores(scores: "Scores") -> None:
+    from medseg_jax.report.section import Section
+
+    section = Section(scores.title, scores)
     print(f"{section.title}: {section.extent()}")
     table = section.table()
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
         print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
-    intervals = ["In brackets: 95% bootstrap intervals."] if section.metrics["intervals"] else []
-    for remark in intervals + section.remarks:
+    intervals = ["In brackets: 95% bootstrap intervals."] if scores["intervals"] else []
+    for remark in intervals + scores["remarks"]:
         print(f"  {remark}")
-
-
-def _splits(names: str | None) -> list[str]:
-    return list(dict.fromkeys(name.strip().lower() for name in names.split(","))) if names else []

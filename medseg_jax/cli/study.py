@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from medseg_jax.cli.options import Overrides, parse
+from medseg_jax.cli.options import Overrides, parse_overrides
 from medseg_jax.errors import UserError
 
 
@@ -44,12 +44,12 @@ def study(
     if out is None:
         raise UserError("Give a folder for the tables and runs with --out.")
 
-    from medseg_jax import cluster
-    from medseg_jax.console import say
+    from medseg_jax.runtime import cluster
+    from medseg_jax.runtime.console import say
     from medseg_jax.studies.runner import Order, run_study
 
-    cluster.join()
-    table = run_study(name, out, Order(data or (), only or (), prompts, parse(overrides), dry_run))
+    cluster.join_job()
+    table = run_study(name, out, Order(data or (), only or (), prompts, parse_overrides(overrides), dry_run))
     if cluster.is_leader():
         print(table.markdown(), end="")
     if not dry_run:

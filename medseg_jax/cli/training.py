@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from medseg_jax.cli.options import Overrides, parse
+import medseg_jax
+from medseg_jax.cli.options import Overrides, parse_overrides
 from medseg_jax.cli.scoring import print_scores
 from medseg_jax.errors import UserError
 
@@ -17,10 +18,10 @@ def demo(
     overrides: Overrides = None,
 ) -> None:
     """Train a tiny model on drawn scans and write a report. Needs no data and no download."""
-    from medseg_jax.commands.demo import demo
+    from medseg_jax.training.demo import demo
 
-    section, run = demo(out, parse(overrides))
-    print_scores(section)
+    scores, run = demo(out, parse_overrides(overrides))
+    print_scores(scores)
     print(f"Report: {run.report}")
 
 
@@ -48,12 +49,12 @@ def info(
         os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)  # No job may find this untuned code.
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # XLA logs two minutes of compiling as an error.
 
-    from medseg_jax.commands.info import describe_installation, describe_recipe
+    from medseg_jax.planning.info import describe_installation, describe_recipe
 
     if recipe is None:
         facts = describe_installation()
     else:
-        facts = describe_recipe(recipe, parse(overrides), target, devices or 1)
+        facts = describe_recipe(recipe, parse_overrides(overrides), target, devices or 1)
     print(json.dumps(facts, indent=2) if as_json else "\n".join(_outline(facts)))
 
 
@@ -67,19 +68,14 @@ def train(
     overrides: Overrides = None,
 ) -> None:
     """Train a model. The same command again resumes it."""
-    from medseg_jax.recipes import load_recipe, with_folders
+    changes = parse_overrides(overrides)
+    segmenter = medseg_jax.train(recipe, data or None, out, changes, init=init)
 
-    changes = parse(overrides) | ({"init": init} if init else {})
-    settings = with_folders(load_recipe(recipe, changes), data or [])
+    from medseg_jax.runtime import cluster
 
-    from medseg_jax import cluster
-    from medseg_jax.commands.train import train
-
-    cluster.join()
-    _, sections = train(settings, out, changes)
     if cluster.is_leader():
-        for section in sections:
-            print_scores(section)
+        if segmenter.validation:
+            print_scores(segmenter.validation)
         print(f"Model: {out.rstrip('/')}/model\nReport: {out.rstrip('/')}/report.html")
 
 

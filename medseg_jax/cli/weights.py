@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from medseg_jax.cli.options import Overrides, RunArgument, parse
+from medseg_jax.cli.options import Overrides, RunArgument, parse_overrides
 
 
 def convert(
@@ -19,9 +19,9 @@ def convert(
     overrides: Overrides = None,
 ) -> None:
     """Turn PyTorch weights into Flax: a Swin, BERT, CLIP or SAM, or a whole segmentation model."""
-    from medseg_jax.commands.convert import convert
+    from medseg_jax.porting.convert import convert
 
-    convert(source, out, revision, verify, parse(overrides))
+    convert(source, out, revision, verify, parse_overrides(overrides))
     print(f"Model: {out}")
 
 
@@ -40,7 +40,7 @@ def export(
     overrides: Overrides = None,
 ) -> None:
     """Write a trained model, with its frozen weights, for PyTorch or as StableHLO."""
-    from medseg_jax.commands.export import export
+    from medseg_jax.porting.export import export
 
-    export(run, to, out, merge_lora, tokens, parse(overrides))
+    export(run, to, out, merge_lora, tokens, parse_overrides(overrides))
     print(f"Export: {out}")

@@ -3,21 +3,32 @@
 import collections
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from etils import epath
+from jaxtyping import Bool
+from PIL import Image
 
-if TYPE_CHECKING:
-    from medseg_jax.data.tfds_reading import Record
+from medseg_jax.data.formats.images import DecodedImage
 
-SPLITS = ("train", "val", "test")
-# What the cases without a split are called, where they need a name.
-UNSPLIT = "unsplit"
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
+FolderSettings = tuple[tuple[str, Any], ...]
+
+
+class Sample(NamedTuple):
+    picture: DecodedImage
+    truth: Bool[np.ndarray, "h w"]
+    attribution: Image.Image | None = None
+
+
+class Source(Protocol):
+    """Where a case's pixels are, if not in files."""
+
+    @property
+    def digests(self) -> tuple[str, str]:
+        """A hash of the image, and one of all else that shapes its pixels and truth."""
+
+    def read(self, case: "Case") -> Sample: ...
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -25,9 +36,9 @@ class Case:
     """An image with its truth, which is the union of `masks`.
 
     `prompts` are wordings of one request: training draws among them and evaluation takes the first.
-    `attribution` is a ready-made map, and `bottleneck` has M2IB's β, σ and ℓ where its folder sets them.
-    The cases of one volume share their `image`, and differ in their `slice`. A case of a TFDS data
-    set is read from its `record`, and its paths only name it.
+    `attribution` is a ready-made map, and `model_settings` are the model's keys that its folder sets.
+    The cases of one volume share their `image`, and differ in their `slice`. A case that has a `source`
+    is read from there, and its paths only name it.
     """
 
     name: str
@@ -38,10 +49,10 @@ class Case:
     patient: str | None = None
     label: str | None = None
     attribution: epath.Path | None = None
-    bottleneck: tuple[float | None, float | None, int | None] = (None, None, None)
+    model_settings: FolderSettings = ()
     slice: int | None = None
     window: tuple[float, float] | None = None
-    record: "Record | None" = None
+    source: Source | None = None
 
     @property
     def prompt(self) -> str:

@@ -1,39 +1,49 @@
-"""From a recipe's data folders to cases."""
+"""From what a user gives as data to a recipe that lists it, and to its cases."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from medseg_jax.config.recipes import override, with_folders
+from medseg_jax.config.settings import DataSettings, Recipe
 from medseg_jax.data.case import Case
 from medseg_jax.data.layouts import read_cases
-from medseg_jax.errors import UserError
-from medseg_jax.models.protocol import Model
-from medseg_jax.recipes import override
-from medseg_jax.settings import DataSettings, Recipe
+from medseg_jax.data.records import Data, as_sequence, is_path, read_records
+
+RECORDS = "the list of records"
 
 
-def read_folders(settings: DataSettings) -> list[list[Case]]:
-    return [read_cases(folder, settings) for folder in settings.folders]
+class Listing(NamedTuple):
+    """The cases of one folder, or of a program's records. `name` is for messages."""
+
+    name: str
+    cases: list[Case]
 
 
-def with_words(recipe: Recipe, folders: Sequence[Sequence[Case]]) -> Recipe:
+def with_data(recipe: Recipe, data: Data | None) -> tuple[Recipe, Sequence[object] | None]:
+    """The recipe with the folders in `data`, or else with none and the records. None keeps its own."""
+    items = [] if data is None else [data] if is_path(data) else as_sequence(data, "`data`")
+    if data is None or (is_path(items[0]) and all(map(is_path, items))):
+        return with_folders(recipe, items), None
+    return override(recipe, {"data.folders": []}), items
+
+
+def list_data(settings: DataSettings, records: Sequence[object] | None = None) -> list[Listing]:
+    if records is not None:
+        return [Listing(RECORDS, read_records(records, settings))]
+    return [Listing(folder.path, read_cases(folder, settings)) for folder in settings.folders]
+
+
+def with_words(recipe: Recipe, listings: Sequence[Listing]) -> Recipe:
     """Note in the recipe what prediction will need of each folder.
 
-    That is the one word of a folder that sets β, σ or ℓ, so that the word alone finds them later, and the
-    window that a TFDS data set was prepared with.
+    That is the one word of a folder that sets keys of the model, so that the word alone finds them later,
+    and the window that a TFDS data set was prepared with.
     """
     entries = [folder.model_dump() for folder in recipe.data.folders]
-    for entry, cases in zip(entries, folders, strict=True):
+    for entry, (_, cases) in zip(entries, listings, strict=False):
         words = {prompt for case in cases for prompt in case.prompts}
-        if len(words) == 1 and any(value is not None for value in cases[0].bottleneck):
+        if len(words) == 1 and cases[0].model_settings:
             entry["text"] = words.pop()
-        if cases[0].record and cases[0].window != recipe.data.window:
+        if cases[0].source and cases[0].window != recipe.data.window:
             entry["window"] = cases[0].window
     return override(recipe, {"data.folders": entries})
-
-
-def require_prompts(cases: Sequence[Case], model: Model) -> None:
-    if silent := [case.image for case in cases if model.reads_prompt(case) and not case.prompts]:
-        others = f", nor have {len(silent) - 1} other images" if len(silent) > 1 else ""
-        raise UserError(
-            f"{silent[0]} has no prompt{others}. Give each one in a table with the columns image and text, "
-            "or give one for all with --set data.text=..."
-        )

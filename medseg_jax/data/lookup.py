@@ -7,7 +7,7 @@ import unicodedata
 
 from etils import epath
 
-from medseg_jax.data.images import is_image, stem_of
+from medseg_jax.data.formats.images import is_image, stem_of
 from medseg_jax.errors import UserError
 
 

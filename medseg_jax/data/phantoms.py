@@ -8,7 +8,7 @@ from jaxtyping import Bool, UInt8
 from PIL import Image
 from scipy import ndimage
 
-from medseg_jax.files import write_csv
+from medseg_jax.storage.files import write_csv
 
 SIZE = 128
 KINDS = {

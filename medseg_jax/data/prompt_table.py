@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from etils import epath
 
-from medseg_jax.data.images import stem_of
+from medseg_jax.data.formats.images import stem_of
+from medseg_jax.data.formats.tables import read_table
 from medseg_jax.data.lookup import fold
-from medseg_jax.data.tables import read_table
 from medseg_jax.errors import UserError
 
 
@@ -32,6 +32,6 @@ def prompts_from_table(table: epath.Path, images: Sequence[epath.Path]) -> dict[
             )
         for row in rows[name]:
             if not row.prompts:
-                raise UserError(f"{row.where} has no prompt. Put one in the column `text`.")
+                raise UserError(f"{row.where} has no prompt. Put one in the column text.")
         prompts[image] = list(dict.fromkeys(row.prompts[0] for row in rows[name]))
     return prompts

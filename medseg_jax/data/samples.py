@@ -1,31 +1,24 @@
-"""Cases decoded from their files or records. A volume is decoded once for all its slices."""
+"""Cases decoded from their files or another source. A volume is decoded once for all its slices."""
 
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from etils import epath
-from jaxtyping import Bool
-from PIL import Image
 
-from medseg_jax.array_cache import fingerprint
-from medseg_jax.data.case import Case
-from medseg_jax.data.images import Picture, array_to_rgb, is_volume, read_content, read_image, read_picture
-from medseg_jax.data.intensity import Window, to_8_bits
-from medseg_jax.data.masks import read_mask, select_voxels
+from medseg_jax.data.case import Case, Sample
+from medseg_jax.data.formats.images import DecodedImage, array_to_rgb, is_volume, read_content
+from medseg_jax.data.formats.intensity import Window, to_8_bits
+from medseg_jax.data.formats.masks import read_mask, select_voxels
+from medseg_jax.data.formats.pictures import read_image, read_picture
 from medseg_jax.data.problems import Problems
-from medseg_jax.data.threads import attempt, in_threads, once
 from medseg_jax.errors import UserError
+from medseg_jax.runtime.threads import attempt, in_threads, once
+from medseg_jax.storage.hashes import fingerprint
 
 T = TypeVar("T")
-
-
-class Sample(NamedTuple):
-    picture: Picture
-    truth: Bool[np.ndarray, "h w"]
-    attribution: Image.Image | None = None
 
 
 def in_slices(cases: Sequence[Case], problems: Problems) -> list[Case]:
@@ -33,7 +26,7 @@ def in_slices(cases: Sequence[Case], problems: Problems) -> list[Case]:
     paths = list({case.image: None for case in cases if is_volume(case.image)})
     if not paths:
         return list(cases)
-    from medseg_jax.data.nifti import read_geometry
+    from medseg_jax.data.formats.nifti import read_geometry
 
     found = in_threads(lambda path: attempt(functools.partial(read_geometry, path)), paths)
     geometries, sliced = dict(zip(paths, found, strict=True)), []
@@ -52,9 +45,9 @@ def map_samples(function: Callable[[Case, Callable[[], Sample]], T], cases: Sequ
     return in_threads(lambda pair: function(*pair), _readers(cases))
 
 
-def picture_of(case: Case) -> Picture:
-    if case.record:
-        return case.record.read(case).picture
+def picture_of(case: Case) -> DecodedImage:
+    if case.source:
+        return case.source.read(case).picture
     if case.slice is None:
         return read_picture(case.image, case.window)
     return _read_slices(case.image, (), None, case.window)(case.slice).picture
@@ -62,7 +55,7 @@ def picture_of(case: Case) -> Picture:
 
 def digests_of(cases: Sequence[Case]) -> list[tuple[str, str]]:
     """For each case, a hash of its image's file, and one of all else that shapes its pixels and truth."""
-    files = (p for c in cases if not c.record for p in (c.image, *c.masks, c.attribution) if p is not None)
+    files = (p for c in cases if not c.source for p in (c.image, *c.masks, c.attribution) if p is not None)
     paths = list(dict.fromkeys(files))
     digest = dict(zip(paths, in_threads(lambda path: fingerprint(read_content(path)), paths), strict=True))
 
@@ -75,7 +68,7 @@ def digests_of(cases: Sequence[Case]) -> list[tuple[str, str]]:
         view = [each for each in (case.slice, case.window) if each is not None]
         return digest[case.image], fingerprint(*truth, *view)
 
-    return [case.record.digests if case.record else of_files(case) for case in cases]
+    return [case.source.digests if case.source else of_files(case) for case in cases]
 
 
 def require_size(mask: epath.Path, found: Sequence[int], image: epath.Path, wanted: Sequence[int]) -> None:
@@ -97,8 +90,8 @@ def _readers(cases: Sequence[Case]) -> Iterator[tuple[Case, Callable[[], Sample]
 
 
 def _read(case: Case, volume: Callable[[], Callable[[int], Sample]]) -> Sample:
-    if case.record:
-        return case.record.read(case)
+    if case.source:
+        return case.source.read(case)
     if case.slice is not None:
         return volume()(case.slice)
     picture = read_picture(case.image, case.window)
@@ -113,7 +106,7 @@ def _read(case: Case, volume: Callable[[], Callable[[int], Sample]]) -> Sample:
 def _read_slices(
     image: epath.Path, masks: Sequence[epath.Path], label: str | None, window: Window | None
 ) -> Callable[[int], Sample]:
-    from medseg_jax.data.nifti import read_volume
+    from medseg_jax.data.formats.nifti import read_volume
 
     values, geometry = read_volume(image)
     grey, deep, truth = to_8_bits(values, window), values.dtype != np.uint8, np.zeros(values.shape, bool)
@@ -128,4 +121,4 @@ def _read_slices(
             )
         truth |= select_voxels(values, path, label)
     spacing = geometry.spacing
-    return lambda index: Sample(Picture(array_to_rgb(grey[index]), spacing, deep), truth[index].copy())
+    return lambda index: Sample(DecodedImage(array_to_rgb(grey[index]), spacing, deep), truth[index].copy())

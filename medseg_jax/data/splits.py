@@ -4,7 +4,8 @@ import collections
 import hashlib
 from collections.abc import Mapping, Sequence, Set
 
-from medseg_jax.data.case import SPLITS
+from medseg_jax.config.settings import DataSettings
+from medseg_jax.data.formats.split_names import SPLITS
 from medseg_jax.data.store import Example
 from medseg_jax.errors import UserError
 
@@ -15,6 +16,31 @@ Seen = Mapping[str, Set[str]]
 
 def as_seen(lists: Mapping[str, Sequence[str]]) -> Seen:
     return {name: set(digests) for name, digests in lists.items()}
+
+
+def choose_splits(
+    name: str, examples: Sequence[Example], settings: DataSettings, seed: int, seen: Seen | None = None
+) -> Splits:
+    """What a run takes from the data set called `name`: its splits, with train cut down to any shots."""
+    splits = split_for_training(examples, settings.validation_fraction, seed, seen)
+    if settings.shots:
+        splits["train"] = _choose_shots(name, splits["train"], settings.shots, seed)
+    return splits
+
+
+def require_targets(name: str, train: Sequence[Example], seed: int) -> None:
+    if train and not any(example.has_truth() for example in train):
+        raise UserError(
+            f"With seed {seed}, every training mask of {name} is empty. Check the masks, and data.label."
+        )
+
+
+def add_seen(seen: Mapping[str, Sequence[str]], splits: Splits) -> dict[str, list[str]]:
+    """What a model has `seen` once it has trained and validated on `splits`, in the form that is stored."""
+    return {
+        name: sorted({example.image_digest for example in splits[name]}.union(seen.get(name, ())))
+        for name in ("train", "val")
+    }
 
 
 def split_for_training(
@@ -45,14 +71,14 @@ def split_for_training(
     }
 
 
-def choose_shots(examples: Sequence[Example], count: int, seed: int) -> list[Example]:
+def _choose_shots(name: str, examples: Sequence[Example], count: int, seed: int) -> list[Example]:
     """A seeded choice of `count` images. A larger choice with the same seed contains it."""
     images = sorted(
         {example.image_digest for example in examples}, key=lambda image: _rank(f"shot {image}", seed)
     )
     if len(images) < count:
         raise UserError(
-            f"data.shots is {count}, but only {len(images)} images are left to train on. Lower it."
+            f"data.shots is {count}, but only {len(images)} images of {name} are left to train on. Lower it."
         )
     chosen = set(images[:count])
     return [example for example in examples if example.image_digest in chosen]

@@ -5,30 +5,36 @@ import dataclasses
 import functools
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import filelock
 import numpy as np
+import PIL
 import tensorflow_datasets as tfds
 from etils import epath
 from jaxtyping import Bool
 from PIL import Image
 from tensorflow_datasets.proto import tf_example_pb2
 
-from medseg_jax import cache, cluster
-from medseg_jax.array_cache import fingerprint
-from medseg_jax.console import track
-from medseg_jax.data.builders import OfflineBuilder
-from medseg_jax.data.case import Case
-from medseg_jax.data.samples import Sample, digests_of, map_samples, picture_of
-from medseg_jax.files import is_local
-from medseg_jax.models.protocol import Arrays, Preprocessing
+from medseg_jax.data.batch import Arrays, Rows, stack
+from medseg_jax.data.case import Case, Sample
+from medseg_jax.data.preprocessing import Preprocessing
+from medseg_jax.data.records import InMemory
+from medseg_jax.data.samples import digests_of, map_samples, picture_of
+from medseg_jax.data.tfds.builders import OfflineBuilder
+from medseg_jax.runtime import cluster
+from medseg_jax.runtime.console import track
+from medseg_jax.storage import cache
+from medseg_jax.storage.code import code_fingerprint, source_fingerprint
+from medseg_jax.storage.files import is_local
+from medseg_jax.storage.hashes import fingerprint
 
 _SPLIT = "cases"
 # Unpacking would be most of a read. Larger images go to slower models, and would fill the cache.
 _LARGEST_UNCOMPRESSED_BYTES = 2**20
 _LARGEST_KEPT_BYTES = 2**29
+_READING_CODE = source_fingerprint("medseg_jax.data"), PIL.__version__
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -38,13 +44,12 @@ class Example:
     case: Case
     image_digest: str
     truth_digest: str
-    store: "Store"
+    store: "Store | Sequence[tuple[Arrays, PackedMask]]"
     row: int
 
     def read(self) -> tuple[Arrays, "PackedMask"]:
         """The model's inputs with the resized `mask`, and the truth at the image's own size."""
-        arrays, truth = self.store[self.row]
-        return {**arrays, "bottleneck": np.array(self.case.bottleneck, np.float64)}, truth
+        return self.store[self.row]
 
     def has_truth(self) -> bool:
         """Whether anything is left of its mask at the model's size."""
@@ -72,9 +77,11 @@ class PackedMask:
 class Store:
     """Reads what `PreparedCases` wrote. A small store keeps its examples in memory, once they are read."""
 
-    def __init__(self, records: Sequence[bytes], preprocessing: Preprocessing) -> None:
-        self._records, self._layout = records, preprocessing.layout()
-        is_small = len(records) * _example_bytes(preprocessing) <= _LARGEST_KEPT_BYTES
+    def __init__(self, builder: "PreparedCases", preprocessing: Preprocessing) -> None:
+        self._builder, self._layout = builder, preprocessing.layout()  # It holds the files in the cache.
+        raw = tfds.decode.DeserializeMethod.RAW_BYTES
+        self._records: Sequence[bytes] = builder.as_data_source(_SPLIT, deserialize_method=raw)
+        is_small = _fit_in_memory(len(self._records), preprocessing)
         self._kept: dict[int, tuple[Arrays, PackedMask]] | None = {} if is_small else None
 
     def __len__(self) -> int:
@@ -105,12 +112,11 @@ class PreparedCases(OfflineBuilder, skip_registration=True):  # type: ignore[cal
     """Prompts and splits stay outside, so changing them prepares nothing again."""
 
     name = "prepared_cases"
-    # Raise it whenever the same files would be read or resized differently.
     VERSION = tfds.core.Version("2.1.0")
 
     def __init__(self, cases: Sequence[Case], preprocessing: Preprocessing, data_dir: epath.Path) -> None:
         self._cases, self._preprocessing = cases, preprocessing
-        super().__init__(data_dir)
+        super().__init__(cache.hold(data_dir, self))
 
     def writer_options(self) -> str:
         is_small = _example_bytes(self._preprocessing) <= _LARGEST_UNCOMPRESSED_BYTES
@@ -128,27 +134,47 @@ class PreparedCases(OfflineBuilder, skip_registration=True):  # type: ignore[cal
         return {_SPLIT: self._generate_examples()}
 
     def _generate_examples(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        records = map_samples(lambda _, read: self._prepare(read()), self._cases)
-        yield from enumerate(track(records, len(self._cases), "Preparing"))
+        for row, (arrays, truth) in enumerate(_prepare_each(self._cases, self._preprocessing)):
+            shape, spacing = (truth.height, truth.width), np.array(truth.spacing or (), np.float64).tobytes()
+            yield row, {"arrays": arrays, "truth": truth.bits, "shape": shape, "spacing": spacing}
 
-    def _prepare(self, sample: Sample) -> dict[str, Any]:
-        truth, spacing = sample.truth, sample.picture.spacing or ()
-        inputs = self._preprocessing.inputs(sample.picture.image, sample.attribution)
-        return {
-            "arrays": {**inputs, "mask": self._preprocessing.target(truth)},
-            "truth": zlib.compress(np.packbits(truth).tobytes()),
-            "shape": truth.shape,
-            "spacing": np.array(spacing, np.float64).tobytes(),
-        }
+
+def _prepare_each(cases: Sequence[Case], preprocessing: Preprocessing) -> Iterator[tuple[Arrays, PackedMask]]:
+    def prepare_one(_: Case, read: Callable[[], Sample]) -> tuple[Arrays, PackedMask]:
+        picture, truth, attribution = read()
+        arrays = {**preprocessing.inputs(picture.image, attribution), "mask": preprocessing.target(truth)}
+        bits, (height, width) = zlib.compress(np.packbits(truth).tobytes()), truth.shape
+        return arrays, PackedMask(bits, height, width, picture.spacing)
+
+    return track(map_samples(prepare_one, cases), len(cases), "Preparing")
+
+
+def first_prompts(examples: Sequence[Example]) -> list[str]:
+    return [example.case.prompt for example in examples]
+
+
+def rows_of(examples: Sequence[Example], prompts: Sequence[str]) -> Rows:
+    arrays = stack([example.read()[0] for example in examples])
+    return Rows(arrays, prompts, [example.case.model_settings for example in examples])
 
 
 def prepare(cases: Sequence[Case], preprocessing: Preprocessing) -> list[Example]:
-    """The cases as examples, from the cache if the same files were prepared in the same way before."""
+    """The cases as examples, from the cache if the same code prepared the same files before.
+
+    A user's arrays stay off the disk if they fit in memory. A collective: every process must call it.
+    """
+    if all(isinstance(case.source, InMemory) for case in cases) and _fit_in_memory(len(cases), preprocessing):
+        rows, digests = list(_prepare_each(cases, preprocessing)), digests_of(cases)
+        return [Example(case, *digests[row], rows, row) for row, case in enumerate(cases)]
     # The leader goes first. The others then find its result, unless each host has a cache of its own.
     digests = [(image, truth) for image, truth in cluster.from_leader(lambda: digests_of(cases))]
     open_store = functools.cache(lambda: _open_store(cases, preprocessing, digests))
     cluster.from_leader(lambda: len(open_store()))
     return [Example(case, *digests[row], open_store(), row) for row, case in enumerate(cases)]
+
+
+def _fit_in_memory(count: int, preprocessing: Preprocessing) -> bool:
+    return count * _example_bytes(preprocessing) <= _LARGEST_KEPT_BYTES
 
 
 def _example_bytes(preprocessing: Preprocessing) -> int:
@@ -158,7 +184,7 @@ def _example_bytes(preprocessing: Preprocessing) -> int:
 def _open_store(
     cases: Sequence[Case], preprocessing: Preprocessing, digests: Sequence[tuple[str, str]]
 ) -> Store:
-    key = fingerprint(preprocessing, digests)
+    key = fingerprint(_READING_CODE, code_fingerprint(preprocessing, with_own_code=True), digests)
     folder = cache.claim(f"data-{key}")
     # Jobs that start together, as in a sweep, wait for the first one's result.
     with filelock.FileLock(folder / ".lock") if is_local(folder) else contextlib.nullcontext():
@@ -166,5 +192,4 @@ def _open_store(
         if not builder.is_prepared():
             builder.write()
             cache.trim()
-    records = builder.as_data_source(_SPLIT, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES)
-    return Store(records, preprocessing)
+    return Store(builder, preprocessing)

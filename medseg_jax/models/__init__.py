@@ -1,1 +1,1 @@
-"""One adapter per model family, behind the protocol in `protocol.py`."""
+"""What the application needs of a model, and each built-in one."""

@@ -2,72 +2,137 @@
 
 import dataclasses
 import hashlib
+from collections.abc import Mapping
 from typing import Any
 
 import flax.linen as nn
 import numpy as np
-from flax.traverse_util import flatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
 
-from conversion import ConversionError
-from conversion.pretrained import load_repository
+from conversion import ConversionError, UnknownModelError, model_types
+from conversion.pretrained import build_module, load_repository
 from conversion.sources import DownloadError, Repository, fetch
 from medseg_jax.errors import UserError
-from medseg_jax.saved_model import SavedModel
-from medseg_nn.masks import Tree
+from medseg_jax.models.saved import BaseReference, SavedModel
+from medseg_jax.storage.hashes import fingerprint
+from medseg_nn.masks import Tree, merge
 
 RANDOM_TINY = "random-tiny"
 
 
 @dataclasses.dataclass(frozen=True)
 class Base:
+    """`params` are the pretrained model's, except for those that a saved model has changed."""
+
     module: nn.Module
     params: Tree
     repository: Repository
-    record: dict[str, Any]
+    reference: BaseReference
 
 
-def fetch_base(key: str, source: str, revision: str | None = None, *, weights: bool = True) -> Repository:
-    """The files of the model that the setting `model.<key>` names."""
-    try:
-        return fetch(source, revision, weights=weights)
-    except DownloadError as error:
-        raise UserError(
-            f"{error.problem} On a machine that reaches the hub, run "
-            f"`hf download {source} --local-dir FOLDER`, then add --set model.{key}=FOLDER."
-        ) from error
-    except ConversionError as error:
-        raise UserError(f"{error} Point to it with --set model.{key}=FOLDER.") from error
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """The setting `model.<key>`, with the configurations that fit there.
 
+    `published` has those of the paper's models by name, which can thus be measured offline.
+    """
 
-def load_base(key: str, source: str, saved: SavedModel | None) -> Base | None:
-    """The base for `model.<key>`, or None for random weights. With `saved`, it must be that model's base."""
-    # A model that trained on ready-made maps never met its CLIP, and so records nothing about it.
-    if saved and key not in saved.description["bases"] and key not in saved.variables["params"]:
-        saved = None
-    expected = saved.description["bases"].get(key) if saved else None
-    base = None
-    if source != RANDOM_TINY:
-        same_name = expected is not None and expected["source"] == source
-        repository = fetch_base(key, source, expected["revision"] if expected and same_name else None)
+    key: str
+    fits: tuple[type, ...]
+    published: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def architecture(self, source: str) -> Any:
+        """Its configuration, or None for random weights. No weights are downloaded."""
+        if source == RANDOM_TINY:
+            return None
+        if source in self.published:
+            return self.published[source]
+        try:
+            config = build_module(self._fetch(source, weights=False)).config
+        except UnknownModelError as error:
+            raise self._misfit(source, error.model_type) from None
+        if not isinstance(config, self.fits):
+            raise self._misfit(source, " or ".join(model_types(type(config))))
+        return config
+
+    def load(self, source: str, saved: SavedModel | None) -> Base | None:
+        """None for random weights. With `saved`, it must be that model's base."""
+        key = self.key
+        # A model that trained on ready-made maps never met its CLIP, and so records nothing about it.
+        if saved and key not in saved.description["bases"] and key not in saved.variables["params"]:
+            saved = None
+        expected = saved.description["bases"].get(key) if saved else None
+        if source == RANDOM_TINY:
+            require_same_base(key, source, None, saved)
+            return None
+        if expected and expected["source"] == source:
+            repository = self._fetch(source, expected["revision"])
+        else:
+            self.architecture(source)
+            repository = self._fetch(source)
         module, variables = load_repository(repository)
         record = {
             "source": source if repository.revision else str(repository.path),
             "revision": repository.revision,
             "sha256": digest_parameters(variables["params"]),
         }
-        base = Base(module, variables["params"], repository, record)
-    if saved and (base and base.record["sha256"]) != (expected and expected["sha256"]):
-        original = expected["source"] if expected else RANDOM_TINY
+        require_same_base(key, source, record["sha256"], saved)
+        # Equal weights can come with other heads or windows, which no shape would reveal.
+        for name, value in (saved.description["architecture"].get(key, {}) if saved else {}).items():
+            if not np.array_equal(found := getattr(module.config, name), value):
+                raise UserError(f"{source} has {name} {found}, but the model was trained with {value}.")
+        changed = changed_in(saved, key, variables["params"])
+        reference = refer_to(key, record, variables["params"], changed)
+        return Base(module, merge(variables["params"], changed), repository, reference)
+
+    def _fetch(self, source: str, revision: str | None = None, *, weights: bool = True) -> Repository:
+        try:
+            return fetch(source, revision, weights=weights)
+        except UnknownModelError:
+            raise
+        except DownloadError as error:
+            raise UserError(
+                f"{error.problem} On a machine that reaches the hub, run "
+                f"`hf download {source} --local-dir FOLDER`, then give `model.{self.key}=FOLDER`."
+            ) from error
+        except ConversionError as error:
+            raise UserError(f"{error} Point to it with `model.{self.key}=FOLDER`.") from error
+
+    def _misfit(self, source: str, found: str) -> UserError:
+        return UserError(
+            f"model.{self.key} cannot be {source}, whose type is {found}. "
+            f"These types fit there: {', '.join(model_types(*self.fits))}."
+        )
+
+
+def require_same_base(key: str, source: str, digest: str | None, saved: SavedModel | None) -> None:
+    expected = saved.description["bases"].get(key, {}) if saved else {}
+    if saved and digest != expected.get("sha256"):
         raise UserError(
             f"{source} does not have the weights that {saved.folder} was trained on, which were those of "
-            f"{original}. Give them with --set model.{key}=..."
+            f"{expected.get('source', RANDOM_TINY)}. Give them with `model.{key}=...`."
         )
-    # Equal weights can come with other heads or windows, which no shape would reveal.
-    recorded = saved.description["architecture"].get(key, {}) if saved and base else {}
-    for name, value in recorded.items():
-        if base and not np.array_equal(found := getattr(base.module.config, name), value):
-            raise UserError(f"{source} has {name} {found}, but the model was trained with {value}.")
-    return base
+
+
+def changed_in(saved: SavedModel | None, key: str, params: Tree) -> Tree:
+    """Those of a base's `params` for which `saved` has values of its own."""
+    stored, paths = (
+        flatten_dict(saved.variables["params"].get(key, {}) if saved else {}),
+        flatten_dict(params),
+    )
+    return unflatten_dict({path: leaf for path, leaf in stored.items() if path in paths})
+
+
+def refer_to(key: str, record: dict[str, Any], params: Tree, changed: Tree) -> BaseReference:
+    paths = flatten_dict(params).keys() - flatten_dict(changed).keys()
+    return BaseReference(record, {("params", key, *path) for path in paths})
+
+
+def weights_digest(reference: BaseReference | None, params: Tree) -> str:
+    """Identifies frozen `params` for a cache. Only those that no base supplies need hashing."""
+    supplied = {path[2:] for path in reference.paths} if reference else set()
+    own = {path: leaf for path, leaf in flatten_dict(params).items() if path not in supplied}
+    return fingerprint(reference and reference.record["sha256"], digest_parameters(unflatten_dict(own)))
 
 
 def digest_parameters(params: Tree) -> str:

@@ -7,7 +7,26 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from medseg_nn.masks import Tree
+from medseg_jax.models.initial import shapes_of_variables
+from medseg_jax.models.model import Model
+from medseg_nn.masks import Tree, partition
+
+
+def variable_outline(model: Model) -> Tree:
+    """The shapes of all the variables of its module."""
+    return shapes_of_variables(model.module, jax.eval_shape(model.inputs, model.example_batch(1)))
+
+
+def cost_summary(model: Model, params: Tree, multiply_adds: dict[str, int]) -> dict[str, Any]:
+    """`multiply_adds` are for one image, by part."""
+    trainable, frozen = partition(params, model.trainable_mask(params))
+    parts = multiply_adds if len(multiply_adds) > 1 else {}
+    return {
+        "trainable_parameters": count_parameters(trainable),
+        "frozen_parameters": count_parameters(frozen),
+        "image_size": model.settings.image_size,
+        "multiply_adds": {"total": sum(multiply_adds.values()), **parts},
+    }
 
 
 def count_parameters(tree: Tree) -> int:

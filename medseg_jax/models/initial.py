@@ -1,24 +1,32 @@
 """The variables that a model starts from."""
 
 import contextlib
+import functools
+import inspect
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
+import flax
 import flax.linen as nn
 import jax
+import numpy as np
+from flax.core import DenyList
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.extend.random import define_prng_impl, rbg_prng_impl
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from medseg_jax.array_cache import fingerprint
-from medseg_jax.cache import cache_root
 from medseg_jax.errors import UserError
-from medseg_jax.files import write_atomically
-from medseg_jax.saved_model import SavedModel
+from medseg_jax.models.saved import SavedModel
+from medseg_jax.storage.cache import cache_root
+from medseg_jax.storage.code import code_fingerprint, source_fingerprint
+from medseg_jax.storage.files import write_atomically
+from medseg_jax.storage.hashes import fingerprint
 from medseg_nn.masks import Tree, merge
 from medseg_nn.parameters import variable_shapes
 
 T = TypeVar("T")
+_MODULES_CODE = source_fingerprint("l3seg_jax", "medseg_nn", "vilmedsam_jax")
+_KEPT = DenyList(("intermediates", "losses"))
 
 
 def _philox_bits(key: jax.Array, width: int, shape: Sequence[int]) -> jax.Array:
@@ -36,7 +44,7 @@ _PHILOX = define_prng_impl(
 )
 
 
-def draw(init: Callable[[jax.Array], T], seed: int) -> T:
+def run_initialisers(init: Callable[[jax.Array], T], seed: int) -> T:
     """Only the operations that the result needs, one by one.
 
     As one program, each parameter's draw would be compiled anew, which takes five times as long.
@@ -48,6 +56,15 @@ def draw(init: Callable[[jax.Array], T], seed: int) -> T:
     return jax.tree.unflatten(jax.tree.structure(shapes), jax.device_get(leaves))
 
 
+def train_argument(module: nn.Module, train: bool) -> dict[str, Any]:
+    """For a module that takes it."""
+    return {"train": train} if "train" in inspect.signature(module.__call__).parameters else {}
+
+
+def shapes_of_variables(module: nn.Module, example: Sequence[Any]) -> dict[str, Any]:
+    return {"batch_stats": {}} | variable_shapes(functools.partial(_init, module), *example)
+
+
 def initial_variables(
     module: nn.Module,
     example: Sequence[Any],
@@ -56,43 +73,56 @@ def initial_variables(
     saved: SavedModel | None,
     apart: Collection[str] = (),
 ) -> dict[str, Any]:
-    """The `pretrained` parameters, with all else from `saved` or, without one, newly drawn.
+    """The `pretrained` variables, with all else from `saved` or, without one, newly drawn.
 
     `apart` names saved parameters that belong to another module.
     """
     if saved is None:
-        given = flatten_dict({"params": pretrained})
+        given = flatten_dict(pretrained)
 
         def init(key: jax.Array) -> dict[tuple[str, ...], jax.Array]:
             # Leaving the pretrained ones out spares drawing them.
-            return {
-                path: v for path, v in flatten_dict(module.init(key, *example)).items() if path not in given
-            }
+            drawn = flatten_dict(_init(module, key, *example))
+            return {path: leaf for path, leaf in drawn.items() if path not in given}
 
-        return unflatten_dict(given | draw(init, seed))
+        return {"batch_stats": {}} | unflatten_dict(given | run_initialisers(init, seed))
 
-    variables = merge({"params": pretrained}, saved.variables)
+    variables: dict[str, Any] = {"batch_stats": {}} | merge(pretrained, saved.variables)
     variables["params"] = {name: tree for name, tree in variables["params"].items() if name not in apart}
     if misfit := _first_misfit(module, example, variables):
         raise UserError(
             f"The weights in {saved.folder} do not fit this recipe's model, at {misfit}. "
-            "Use the `model` settings that it was trained with."
+            "Use the model's settings, and code, that it was trained with."
         )
     return variables
 
 
+def differing_paths(first: Tree, second: Tree) -> list[str]:
+    """Where one has a leaf that the other lacks, or has in another shape."""
+    return sorted({path for path, _ in _shapes(first) ^ _shapes(second)})
+
+
+def _init(module: nn.Module, key: Any, *example: Any) -> dict[str, Any]:
+    variables = nn.meta.unbox(module.init(key, *example, **train_argument(module, False), mutable=_KEPT))
+    if others := variables.keys() - {"params", "batch_stats"}:
+        raise UserError(f"The module has the collection {min(others)}. Only params and batch_stats are kept.")
+    return dict(variables)
+
+
+def _shapes(tree: Tree) -> set[tuple[str, tuple[int, ...]]]:
+    return {(path, np.shape(leaf)) for path, leaf in flatten_dict(tree, sep="/").items()}
+
+
 def _first_misfit(module: nn.Module, example: Sequence[Any], variables: Tree) -> str | None:
     """Tracing the module takes a second, so the cache remembers which shapes fit it."""
-
-    def shapes(tree: Tree) -> set[tuple[str, tuple[int, ...]]]:
-        return {(path, leaf.shape) for path, leaf in flatten_dict(tree, sep="/").items()}
-
-    proof = cache_root() / "fitting" / fingerprint(module.config, sorted(shapes(variables)))
+    inputs, code = jax.tree.map(np.shape, example), code_fingerprint(module)
+    key = fingerprint(_MODULES_CODE, flax.__version__, code, inputs, sorted(_shapes(variables)))
+    proof = cache_root() / "fitting" / key
     with contextlib.suppress(OSError):
         proof.read_bytes()
         return None
-    if differing := shapes(variables) ^ shapes(variable_shapes(module.init, *example)):
-        return min(differing)[0]
+    if differing := differing_paths(variables, shapes_of_variables(module, example)):
+        return differing[0]
     with contextlib.suppress(OSError):
         write_atomically(proof, "")
     return None

@@ -9,10 +9,10 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from conversion.sources import VOCABULARIES
-from medseg_jax.data.tables import MAX_PROMPT_CHARACTERS
+from medseg_jax.data.formats.tables import MAX_PROMPT_CHARACTERS
 from medseg_jax.errors import UserError
 from medseg_jax.models.bases import Base
-from medseg_jax.saved_model import SavedModel
+from medseg_jax.models.saved import SavedModel
 
 _FILE = "tokenizer.json"
 _SHORTEST_BUCKET = 32

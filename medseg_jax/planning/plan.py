@@ -8,15 +8,17 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
-from medseg_jax import devices
-from medseg_jax.console import say
+from medseg_jax.config.settings import Recipe
+from medseg_jax.data.batch import Batch
 from medseg_jax.errors import UserError
-from medseg_jax.models.protocol import Batch, Machine
+from medseg_jax.models.model import Machine
 from medseg_jax.models.registry import outline_model
 from medseg_jax.planning import traffic
 from medseg_jax.planning.cards import Card
-from medseg_jax.settings import Recipe
+from medseg_jax.runtime import devices
+from medseg_jax.runtime.console import say
 from medseg_jax.training.optimizer import make_optimizer
+from medseg_jax.training.parts import Parts
 from medseg_jax.training.trainer import ShardedStep, accumulation_steps
 
 # JAX reserves this much of a card, and never uses more.
@@ -31,10 +33,11 @@ def outline_step(
     recipe: Recipe, mesh: Mesh | AbstractMesh, machine: Machine
 ) -> tuple[ShardedStep, Batch, int]:
     """The step and its batch as shapes, and the bytes of the frozen parts that run beside it."""
-    parts = accumulation_steps(recipe.train, mesh.size)
-    model, batch, beside = outline_model(recipe, machine)
-    optimizer = make_optimizer(recipe.train, _STEPS, _EPOCH_STEPS)
-    return ShardedStep(model, optimizer, mesh, parts, recipe.train.sharding), batch, beside
+    accumulation, parts = accumulation_steps(recipe.train, mesh.size), Parts.of(recipe)
+    model, beside = outline_model(recipe, machine)
+    optimizer = make_optimizer(recipe.train, _STEPS, _EPOCH_STEPS, parts.optimizer)
+    step = ShardedStep(model, optimizer, mesh, accumulation, recipe.train.sharding, parts)
+    return step, model.example_batch(recipe.train.batch_size), beside
 
 
 def plan_step(recipe: Recipe, card: Card, count: int = 1) -> dict[str, Any]:

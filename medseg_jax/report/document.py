@@ -6,9 +6,9 @@ from importlib import resources
 import jinja2
 from etils import epath
 
-from medseg_jax.files import write_atomically
-from medseg_jax.report import overlays
+from medseg_jax.data import overlays
 from medseg_jax.report.section import Section
+from medseg_jax.storage.files import write_atomically
 
 
 def write_document(

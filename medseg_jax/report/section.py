@@ -10,15 +10,16 @@ import numpy as np
 from jaxtyping import Bool, Float
 from PIL import Image
 
-from medseg_jax.metrics import UNITS, Score
-from medseg_jax.report import charts, overlays
+from medseg_jax.data import overlays
+from medseg_jax.metrics.scores import UNITS, Score
+from medseg_jax.report import charts
 
 THUMBNAIL_PIXELS = 320
 _CASES_PER_HEADING = 4
 
 
 @dataclasses.dataclass(frozen=True)
-class Picture:
+class GalleryItem:
     """One case. `panels` has its images, by caption."""
 
     name: str
@@ -29,19 +30,18 @@ class Picture:
 
 @dataclasses.dataclass(frozen=True)
 class Section:
-    """`controls` has the metrics with other prompts."""
+    """`metrics` are as in `metrics.json`."""
 
     title: str
-    metrics: dict[str, Any]
-    controls: Mapping[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
-    remarks: list[str] = dataclasses.field(default_factory=list)
+    metrics: Mapping[str, Any]
     histograms: dict[str, str] = dataclasses.field(default_factory=dict)
-    gallery: dict[str, list[Picture]] = dataclasses.field(default_factory=dict)
+    gallery: dict[str, list[GalleryItem]] = dataclasses.field(default_factory=dict)
 
     def table(self) -> list[list[str]]:
         """A heading, then a row for each figure, with a column for each kind of prompt."""
-        columns = {"As given" if self.controls else "Value": self.metrics}
-        columns |= {f"{name.capitalize()} prompts": metrics for name, metrics in self.controls.items()}
+        controls = self.metrics.get("controls", {})
+        columns = {"As given" if controls else "Value": self.metrics}
+        columns |= {f"{name.capitalize()} prompts": metrics for name, metrics in controls.items()}
         rows = [["Metric", *columns]]
         for key, (label, digits) in self._figures().items():
             if key in self.metrics:

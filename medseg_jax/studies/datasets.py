@@ -9,16 +9,16 @@ from typing import Any
 
 from etils import epath
 
-from medseg_jax import cache
-from medseg_jax.array_cache import fingerprint
+from medseg_jax.config.recipes import with_folders
+from medseg_jax.config.settings import DataSettings, Folder, Recipe
 from medseg_jax.data.case import Case
 from medseg_jax.data.layouts import read_cases
 from medseg_jax.data.splits import split_for_training
 from medseg_jax.data.store import Example
 from medseg_jax.errors import UserError
-from medseg_jax.files import absolute, write_atomically
-from medseg_jax.recipes import with_folders
-from medseg_jax.settings import DataSettings, Folder, Recipe
+from medseg_jax.storage import cache
+from medseg_jax.storage.files import absolute, write_atomically
+from medseg_jax.storage.hashes import fingerprint
 from medseg_jax.studies.definition import Published
 from medseg_jax.studies.recognition import recognise
 

@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 
+from medseg_jax.config.recipes import flatten
+from medseg_jax.config.settings import Positive, Schema
+from medseg_jax.config.yaml_files import built_in_recipes, locate, packaged_yaml, read_yaml
 from medseg_jax.errors import UserError, suggest
-from medseg_jax.recipes import built_in_recipes, flatten, locate, packaged_yaml, read_yaml
-from medseg_jax.settings import Positive, Section
 
 Percent = Annotated[float, Field(ge=0, le=100)]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
@@ -17,12 +18,12 @@ def _listed(value: object) -> object:
     return value.strip("[]").replace(",", " ").split() if isinstance(value, str) else value
 
 
-class Figures(Section):
+class Figures(Schema):
     dice: Percent | None = None
     iou: Percent | None = None
 
 
-class Published(Section):
+class Published(Schema):
     """A data set as the paper used it: its images by split, and its word for a copy without prompts."""
 
     train: PositiveInt | None = None
@@ -31,7 +32,7 @@ class Published(Section):
     text: str | None = None
 
 
-class Row(Section):
+class Row(Schema):
     """`parameters` (in millions), `gflops` and `paper` are the paper's figures."""
 
     name: str
@@ -45,7 +46,7 @@ class Row(Section):
     source: str | None = None
 
 
-class Study(Section):
+class Study(Schema):
     title: str
     source: str | None = None
     recipe: str
@@ -101,6 +102,14 @@ def load_study(source: str, changes: dict[str, Any] | None = None) -> Study:
         raise UserError(f"In the study {source}, {problem}") from None
 
 
+def _locate_recipe(name: object, source: str) -> str:
+    if str(name) in built_in_recipes():
+        return str(name)
+    from medseg_jax.models.registry import all_recipes  # Listing the built-in studies does without JAX.
+
+    return locate(name, all_recipes(), source)
+
+
 def _read(source: str, descendants: tuple[str, ...]) -> dict[str, Any]:
     built_in = built_in_studies()
     content = read_yaml("study", source, built_in, descendants)
@@ -110,7 +119,7 @@ def _read(source: str, descendants: tuple[str, ...]) -> dict[str, Any]:
     rows = content["rows"] if isinstance(content.get("rows"), list) else []
     for holder, key in [(content, "recipe"), *((row, "adapt") for row in rows)]:
         if isinstance(holder, dict) and holder.get(key):
-            holder[key] = locate(holder[key], built_in_recipes(), source)
+            holder[key] = _locate_recipe(holder[key], source)
     if (parent := content.pop("extends", None)) is None:
         return content
     return _read(locate(parent, built_in, source), (*descendants, source)) | content

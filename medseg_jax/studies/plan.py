@@ -1,6 +1,7 @@
 """Every run and score of a study, checked before anything trains.
 
-Each is named by a hash of all that shapes it. So equal ones are shared, and none is ever stale.
+Each is named by a hash of all that shapes it, a user's own code included.
+So equal ones are shared, and none is ever stale.
 """
 
 import dataclasses
@@ -8,23 +9,25 @@ import functools
 import gc
 from collections.abc import Mapping, Sequence
 
-from medseg_jax import devices
-from medseg_jax.array_cache import fingerprint
-from medseg_jax.data.folders import require_prompts
+from medseg_jax.config.recipes import override
+from medseg_jax.config.settings import DataSettings, Folder, Recipe
 from medseg_jax.data.layouts import read_cases
+from medseg_jax.data.preprocessing import Preprocessing
 from medseg_jax.data.prompt_table import prompts_from_table
-from medseg_jax.data.splits import choose_shots, split_for_training
-from medseg_jax.data.store import prepare
+from medseg_jax.data.splits import choose_splits, require_targets
+from medseg_jax.data.store import first_prompts, prepare
 from medseg_jax.errors import UserError, suggest
-from medseg_jax.evaluator import first_prompts, warm_up
-from medseg_jax.files import absolute
-from medseg_jax.models.protocol import Model, Preprocessing
+from medseg_jax.models.examples import load_frozen_parts, require_prompts
+from medseg_jax.models.model import Model
 from medseg_jax.models.registry import build_model, measure_model
-from medseg_jax.recipes import override
-from medseg_jax.settings import DataSettings, Folder, Recipe, Section
+from medseg_jax.runtime import devices
+from medseg_jax.storage.code import code_fingerprint
+from medseg_jax.storage.files import absolute
+from medseg_jax.storage.hashes import fingerprint
 from medseg_jax.studies.datasets import Dataset, with_prompts, with_test_split
 from medseg_jax.studies.definition import Row
 from medseg_jax.studies.settings import Settings, shaping_settings
+from medseg_jax.training.parts import Parts
 from medseg_jax.training.trainer import accumulation_steps
 
 
@@ -74,7 +77,7 @@ class Planner:
             name for name in folders if (name in only if only else name not in self.study.unscored)
         ]
         self._datasets: dict[tuple[str, DataSettings, str], Dataset] = {}
-        self._held: dict[Section, Model] = {}
+        self._held: Model | None = None
         if unknown := [name for name in only if name not in folders]:
             raise UserError(
                 f"--only {unknown[0]} is not one of the data sets. {suggest(unknown[0], folders)}"
@@ -96,7 +99,7 @@ class Planner:
         lines = [
             line for each in zip(self.study.rows, departures, strict=True) for line in self._row_lines(*each)
         ]
-        self._held.clear()
+        self._held = None
         if not any(line.cells for line in lines):
             raise UserError(str(lines[0].absence))
         return sorted(lines, key=lambda line: self.targets.index(line.dataset))
@@ -116,8 +119,8 @@ class Planner:
         scored = [datasets[name] for name in self.targets if name in datasets]
         asked = self._with_long_prompts(scored) if row.long_prompts else scored
         for dataset in [*datasets.values(), *(asked if row.long_prompts else ())]:
-            _rehearse(model, dataset, row)
-        bases = {key: base["sha256"] for key, base in model.description()["bases"].items()}
+            _check_dataset(model, dataset, row)
+        bases = model.provenance().base_hashes()
         costs = self._costs(recipe)
 
         for target, shown in zip(scored, asked, strict=True):
@@ -138,11 +141,11 @@ class Planner:
 
     def _model(self, recipe: Recipe) -> Model:
         """Only one is held at a time, and rows that follow each other share it."""
-        if recipe.model not in self._held:
-            self._held.clear()
+        if self._held is None or self._held.settings != recipe.model:
+            self._held = None
             gc.collect()  # A model lies in reference cycles.
-            self._held[recipe.model] = build_model(recipe)
-        return self._held[recipe.model]
+            self._held = build_model(recipe)
+        return self._held
 
     def _absence(self, name: str, data: DataSettings) -> str | None:
         """Why a data set cannot be read at a row's level of prompts, if so."""
@@ -158,7 +161,7 @@ class Planner:
         return None
 
     def _read(self, name: str, data: DataSettings, preprocessing: Preprocessing) -> Dataset:
-        folder, key = self.folders[name], (name, data, repr(preprocessing))
+        folder, key = self.folders[name], (name, data, code_fingerprint(preprocessing, with_own_code=True))
         if key not in self._datasets:
             examples = prepare(read_cases(folder, data), preprocessing)
             self._datasets[key] = with_test_split(Dataset(name, folder, examples), data)
@@ -205,8 +208,8 @@ class Planner:
         return found
 
 
-def _rehearse(model: Model, dataset: Dataset, row: Row) -> None:
-    """Meet now what training and scoring would refuse, and load the frozen models that they need."""
+def _check_dataset(model: Model, dataset: Dataset, row: Row) -> None:
+    """Refuse now what training and scoring would refuse later, and load the frozen models that they need."""
     cases, path = [example.case for example in dataset.examples], dataset.folder.path
     if (row.long_prompts or "model.attribution" in row.set) and any(case.attribution for case in cases):
         raise UserError(
@@ -218,7 +221,7 @@ def _rehearse(model: Model, dataset: Dataset, row: Row) -> None:
     if not any(example.has_truth() for example in dataset.part("test")):
         raise UserError(f"Every test mask of {path} is empty. Check the masks, and data.label.")
     require_prompts(cases, model)
-    warm_up(model, dataset.examples)
+    load_frozen_parts(model, dataset.examples)
 
 
 def _require_unseen(target: Dataset, sources: Sequence[Dataset]) -> None:
@@ -240,23 +243,18 @@ def _training(
 ) -> Training:
     accumulation_steps(recipe.train, devices.data_mesh().size)
     for dataset in datasets:
-        examples = split_for_training(dataset.examples, recipe.data.validation_fraction, recipe.seed)["train"]
-        if not examples:
-            raise UserError(f"{dataset.folder.path} has no training images. Mark some as train.")
+        path, seed = dataset.folder.path, recipe.seed
         if share < 1:
-            count = len({example.image_digest for example in examples})
-            recipe = override(recipe, {"data.shots": max(1, round(share * count))})
-        if recipe.data.shots:
-            try:
-                examples = choose_shots(examples, recipe.data.shots, recipe.seed)
-            except UserError as error:
-                raise UserError(f"In {dataset.folder.path}: {error}") from None
-        if not any(example.has_truth() for example in examples):
-            raise UserError(
-                f"With seed {recipe.seed}, every training mask of {dataset.folder.path} is empty. "
-                "Check the masks, and data.label."
+            whole = choose_splits(path, dataset.examples, recipe.data, seed)["train"]
+            recipe = override(
+                recipe, {"data.shots": max(1, round(share * len({e.image_digest for e in whole})))}
             )
+        if not (examples := choose_splits(path, dataset.examples, recipe.data, seed)["train"]):
+            raise UserError(f"{path} has no training images. Mark some as train.")
+        require_targets(path, examples, seed)
 
     data = [dataset.identity("train", "val") for dataset in datasets]
-    key = fingerprint(shaping_settings(recipe, bases), data, start and start.name)
+    key = fingerprint(
+        shaping_settings(recipe, bases), data, start and start.name, *sorted(Parts.of(recipe).code.items())
+    )
     return Training(f"{recipe.model.family}-seed{recipe.seed}-{key[:16]}", recipe, datasets, start)

@@ -2,25 +2,27 @@
 
 import dataclasses
 import gc
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from etils import epath
 
-from medseg_jax import cluster
-from medseg_jax.commands.evaluate import Job, evaluate_segmenter
-from medseg_jax.commands.train import train
-from medseg_jax.console import say
+from medseg_jax.config.recipes import override
 from medseg_jax.data.lookup import children
 from medseg_jax.errors import UserError
-from medseg_jax.files import PathLike, absolute, read_versioned_json, write_json
-from medseg_jax.recipes import override
-from medseg_jax.saved_model import read_saved_model
-from medseg_jax.segmenter import Segmenter, load_saved
+from medseg_jax.evaluation.evaluate import evaluate
+from medseg_jax.inference.loading import load
+from medseg_jax.inference.segmenter import Segmenter
+from medseg_jax.models.extras import TunedByWord
+from medseg_jax.runtime import cluster
+from medseg_jax.runtime.console import say
+from medseg_jax.storage.files import PathLike, absolute, read_versioned_json, write_json
 from medseg_jax.studies.datasets import name_folders
 from medseg_jax.studies.plan import Cell, Planner, Training
 from medseg_jax.studies.settings import Settings
 from medseg_jax.studies.table import METRICS, Result, Table
+from medseg_jax.training.run import Run
+from medseg_jax.training.train import train
 
 FORMAT_VERSION = 1
 _STAMP = {"format_version": FORMAT_VERSION}
@@ -54,7 +56,8 @@ def run_study(source: str, out: PathLike, order: Order) -> Table:
     turns = [(line, line.cells[i]) for i in range(len(settings.study.seeds)) for line in lines if line.cells]
     results = cluster.from_leader(lambda: _read_results(folder, [cell for _, cell in turns]))
     table = Table(epath.Path(source).stem, settings.study, lines, results)
-    runs = {each.name for _, cell in turns for each in (cell.training, cell.training.start) if each}
+    runs = {each.name: each for _, cell in turns for each in (cell.training, cell.training.start) if each}
+    cluster.from_leader(lambda: _check_losses(runs.values(), folder / "runs"))
     scores = {cell.path for _, cell in turns}
     say(f"Runs: {len(runs)}. Scores: {len(scores)}, of which {len(results)} are done.")
     if order.dry_run:
@@ -78,6 +81,14 @@ def _check_folder(folder: epath.Path) -> None:
         raise UserError(f"{folder} is not empty and holds no study. Choose a new folder for --out.")
 
 
+def _check_losses(trainings: Iterable[Training], runs: epath.Path) -> None:
+    for training in trainings:
+        if Run(runs / training.name).had_other_loss(training.recipe):
+            raise UserError(
+                f"{runs / training.name} was trained with other code for the loss. Choose a new `out`."
+            )
+
+
 def _read_results(folder: epath.Path, cells: Sequence[Cell]) -> dict[str, Result]:
     files = {cell.path: folder / cell.path / _RESULT for cell in cells}
     return {path: read_versioned_json(file, FORMAT_VERSION) for path, file in files.items() if file.exists()}
@@ -94,27 +105,24 @@ def _train(training: Training, runs: epath.Path) -> Segmenter | None:
         gc.collect()
         changes["init"] = str(runs / training.start.name)
     changes["data.folders"] = [dataset.entry() for dataset in training.datasets]
-    segmenter, _ = train(override(training.recipe, changes), run, _bases(training))
+    segmenter = train(override(training.recipe, changes), None, run, _bases(training))
     cluster.from_leader(lambda: write_json(run / _FINISHED, _STAMP))
     return segmenter
 
 
 def _score(cell: Cell, folder: epath.Path) -> Result:
-    segmenter = _train(cell.training, folder / "runs")
-    saved = read_saved_model(folder / "runs" / cell.training.name)
-    segmenter = segmenter or load_saved(saved, _bases(cell.training))
-
+    runs = folder / "runs"
+    segmenter = _train(cell.training, runs) or load(runs / cell.training.name, _bases(cell.training))
     entry, changes = cell.dataset.entry(), dict[str, Any]()
     if cell.word is not None:
         changes["data.text"] = None
-        # M2IB's settings go by the word, and must not change along with the prompt.
-        if attributor := getattr(segmenter.model, "attributor", None):
-            entry |= attributor.bottleneck(cell.word, cell.dataset.examples[0].case.bottleneck)._asdict()
-    segmenter.recipe = override(segmenter.recipe, changes | {"data.folders": [entry]})
-    section, _ = evaluate_segmenter(segmenter, saved, Job(entry["path"], ["test"], out=folder / cell.path))
+        if isinstance(segmenter.model, TunedByWord):  # They must not change along with the prompt.
+            entry |= segmenter.model.settings_for_word(cell.word, cell.dataset.examples[0].case)
+    changes["data.folders"] = [entry]
+    scores = evaluate(segmenter, entry["path"], split="test", out=folder / cell.path, overrides=changes)
 
     def record() -> Result:
-        result = _STAMP | {key: section.metrics[key] for key in METRICS} | {"remarks": section.remarks}
+        result = _STAMP | {key: scores[key] for key in (*METRICS, "remarks")}
         write_json(folder / cell.path / _RESULT, result)
         return result
 
@@ -123,5 +131,4 @@ def _score(cell: Cell, folder: epath.Path) -> Result:
 
 def _bases(training: Training) -> dict[str, str]:
     """Where the pretrained models are now, which may not be where an earlier run found them."""
-    model = training.recipe.model
-    return {f"model.{key}": getattr(model, key) for key in model.BASES}
+    return {f"model.{key}": source for key, source in training.recipe.model.bases.items()}

@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
 
+from medseg_jax.config.recipes import Flat, flatten, forbidden_changes, override, settings_of
+from medseg_jax.config.roles import Occasion, Role
+from medseg_jax.config.settings import Recipe
 from medseg_jax.errors import UserError
-from medseg_jax.recipes import Flat, flatten, load_recipe, override
-from medseg_jax.settings import FIT_TO_MACHINE, Recipe
+from medseg_jax.models.registry import load_recipe
 from medseg_jax.studies.definition import Row, Study, load_study
 
-# They do not shape a model, or count by their content. The micro-batch does shape batch norm.
-_UNIMPORTANT = ("data.folders", *FIT_TO_MACHINE)
 _ADAPT = "adapt."
 
 
@@ -58,11 +58,10 @@ class Settings:
         """The row's recipe, with what its `adapt` recipe changes in the paper's."""
         first = self.recipe(row)
         recipe = override(first, self._adapted(row) | self.changes | self.adapt_changes)
-        if fixed := [
-            key
-            for key in _differences(recipe, first)
-            if key.startswith("model.") and key.removeprefix("model.") not in first.model.ADJUSTABLE
-        ]:
+        moved = [
+            f"model.{key}" for key, source in recipe.model.bases.items() if source != first.model.bases[key]
+        ]
+        if fixed := forbidden_changes(first, recipe, Occasion.INIT) + moved:
             raise UserError(f"The row {row.name} cannot change {fixed[0]} when it adapts a trained model.")
         # With one validation, at the end, the target's other labels cannot choose the model.
         return override(recipe, {"train.validate_every_epochs": recipe.train.epochs})
@@ -87,13 +86,13 @@ def shaping_settings(recipe: Recipe, bases: Mapping[str, str]) -> list[tuple[str
     Pretrained models count by the hashes of their weights, `bases`, so they may move.
     """
     settings = flatten(recipe.model_dump(mode="json", exclude_defaults=True))
-    settings |= {f"model.{key}": bases.get(key) for key in recipe.model.BASES}
-    return sorted((key, value) for key, value in settings.items() if key not in _UNIMPORTANT)
+    shaping = {key: value for key, value in settings.items() if recipe.role_of(key).shapes_result}
+    return sorted((shaping | {f"model.{key}": bases.get(key) for key in recipe.model.bases}).items())
 
 
 def _differences(recipe: Recipe, other: Recipe) -> Flat:
-    ours, theirs = (flatten(each.model_dump(mode="json")) for each in (recipe, other))
-    ignored = {*_UNIMPORTANT, "seed"}
+    ours, theirs = settings_of(recipe), settings_of(other)
+    ignored = {"seed", "data.folders", *(key for key in ours if recipe.role_of(key) is Role.MACHINE)}
     return {key: value for key, value in ours.items() if value != theirs.get(key) and key not in ignored}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from etils import epath
 
-from medseg_jax.files import write_atomically, write_csv
+from medseg_jax.storage.files import write_atomically, write_csv
 from medseg_jax.studies.definition import Figures, Study
 from medseg_jax.studies.plan import Line
 

@@ -19,10 +19,10 @@ import orbax.checkpoint as ocp
 from etils import epath
 from jax._src import distributed
 
-from medseg_jax import cluster
-from medseg_jax.console import say
 from medseg_jax.errors import UserError
-from medseg_jax.files import move_folder
+from medseg_jax.runtime import cluster
+from medseg_jax.runtime.console import say
+from medseg_jax.storage.files import move_folder
 from medseg_jax.training.run import FORMAT_VERSION
 from medseg_jax.training.sharding import place
 from medseg_jax.training.step import TrainState
@@ -89,7 +89,7 @@ class Checkpoints:
                 raise OSError(errno.ENOSPC, full[0], str(self._folder)) from error
             raise UserError(
                 f"A checkpoint could not be saved in {self._folder} ({str(error)[:200]}). The earlier ones "
-                "are intact, and the same command resumes from them."
+                "are intact, and the same job resumes from them."
             ) from error
 
 
@@ -138,12 +138,12 @@ def restore(folder: epath.Path, trainer: Trainer) -> tuple[TrainState, EarlyStop
             cluster.from_leader(lambda: _set_aside(folder, damaged))
             return place(state, trainer.sharded_step.state_shardings), stopping
         if _is_timeout(problem):
-            raise UserError(f"Reading {folder / str(step)} timed out ({problem}). Run the command again.")
+            raise UserError(f"Reading {folder / str(step)} timed out ({problem}). Try again.")
         damaged[step] = problem
     if damaged:
         raise UserError(
             f"No checkpoint in {folder} can be read ({damaged[max(damaged)]}). Nothing was changed. Put back "
-            "a copy, or start a new run from this one's best model with --init."
+            "a copy, or start a new run from this one's best model with `init`."
         )
     return trainer.state, EarlyStopping()
 
@@ -182,5 +182,6 @@ def _set_aside(folder: epath.Path, damaged: Mapping[int, str]) -> None:
 
 
 def _checksum(state: TrainState) -> int:
-    """The sum of all 32-bit words. TensorStore misses flipped bits in values."""
-    return sum(int(np.ravel(x).view(np.uint32).sum(dtype=np.uint64)) for x in jax.tree.leaves(state))
+    """The sum of all words of up to 32 bits. TensorStore misses flipped bits in values."""
+    words = (np.ravel(x).view(f"u{min(x.dtype.itemsize, 4)}") for x in jax.tree.leaves(state))
+    return sum(int(each.sum(dtype=np.uint64)) for each in words)

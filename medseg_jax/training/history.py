@@ -7,7 +7,7 @@ from typing import Any
 
 from etils import epath
 
-from medseg_jax.files import is_local, naming_errors, write_atomically
+from medseg_jax.storage.files import is_local, naming_errors, write_atomically
 
 Line = dict[str, Any]
 

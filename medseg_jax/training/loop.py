@@ -12,30 +12,33 @@ from etils import epath
 from flax.traverse_util import flatten_dict, unflatten_dict
 from rich.progress import Progress
 
-from medseg_jax import cluster
-from medseg_jax.console import progress_bar, say
+from medseg_jax.data.batch import Batch, Rows
 from medseg_jax.data.loader import plan_batches, read_batches
 from medseg_jax.data.splits import Splits
-from medseg_jax.data.threads import PREFETCH_THREADS, in_threads
-from medseg_jax.devices import data_mesh, split_batch
+from medseg_jax.data.store import first_prompts
 from medseg_jax.errors import Interrupted, UserError
-from medseg_jax.evaluator import Scoring, first_prompts
-from medseg_jax.metrics import summarise
-from medseg_jax.models.protocol import Arrays, Batch, Model
-from medseg_jax.saved_model import read_saved_model, save_model
-from medseg_jax.segmenter import Segmenter
-from medseg_jax.settings import Recipe
+from medseg_jax.evaluation.scoring import Scoring
+from medseg_jax.inference.predictor import Predictor
+from medseg_jax.metrics.scores import summarise
+from medseg_jax.models.model import Model
+from medseg_jax.models.registry import read_saved_model, save_model
+from medseg_jax.runtime import cluster
+from medseg_jax.runtime.console import progress_bar, say
+from medseg_jax.runtime.devices import data_mesh, split_batch
+from medseg_jax.runtime.threads import PREFETCH_THREADS, in_threads
+from medseg_jax.training.callbacks import Callbacks
 from medseg_jax.training.checkpoints import Checkpoints, EarlyStopping, restore
 from medseg_jax.training.history import Line
 from medseg_jax.training.journal import Journal, RunJournal
 from medseg_jax.training.milestones import SCORING_STEPS, Milestone, Milestones
 from medseg_jax.training.optimizer import make_optimizer
+from medseg_jax.training.parts import Parts
 from medseg_jax.training.recorder import NotFinite, StepRecorder
 from medseg_jax.training.run import Run
 from medseg_jax.training.saver import Saver, Snapshot
 from medseg_jax.training.signals import DeferredSignals
 from medseg_jax.training.trainer import Trainer, accumulation_steps
-from medseg_nn.masks import Tree
+from medseg_nn.masks import Tree, merge
 
 _SMOOTHING_STEPS = 20
 _NAMED_IMAGES = 8
@@ -47,22 +50,33 @@ class Loop:
     """Every process of a job runs it, and takes the same decisions at the same steps."""
 
     def __init__(
-        self, run: Run, recipe: Recipe, model: Model, splits: Splits, seen: dict[str, list[str]]
+        self,
+        run: Run,
+        model: Model,
+        parts: Parts,
+        splits: Splits,
+        seen: dict[str, list[str]],
+        callbacks: Callbacks,
     ) -> None:
+        recipe = model.recipe
         self.run, self.recipe, self.model, self.splits, self.seen = run, recipe, model, splits, seen
+        self._callbacks = callbacks
         settings = recipe.train
         self.epoch_steps = -(-len(splits["train"]) // settings.batch_size)
         self.total_steps = settings.epochs * self.epoch_steps
         self.total_steps = min(self.total_steps, settings.max_steps or self.total_steps)
         self.plan = plan_batches(splits["train"], settings.batch_size, recipe.seed, self.total_steps)
-        optimizer, mesh = make_optimizer(settings, self.total_steps, self.epoch_steps), data_mesh()
+        optimizer, mesh = (
+            make_optimizer(settings, self.total_steps, self.epoch_steps, parts.optimizer),
+            data_mesh(),
+        )
         accumulation = accumulation_steps(settings, mesh.size)
-        self.trainer = Trainer(model, optimizer, recipe.seed, mesh, accumulation, settings.sharding)
-        self.segmenter = Segmenter(model, recipe, {})  # It gets weights only while it works.
+        self.trainer = Trainer(model, optimizer, recipe.seed, mesh, accumulation, settings.sharding, parts)
+        self.predictor = Predictor(model, {})  # It gets weights only while it works.
         self.stopping, self._saved_step = EarlyStopping(), 0
         self._recent: collections.deque[Line] = collections.deque(maxlen=_SMOOTHING_STEPS + SCORING_STEPS)
 
-    def finish(self) -> None:
+    def train(self) -> None:
         """Train to the end, and leave the best and the last model in the run."""
         self.trainer.state, self.stopping = restore(self.run.checkpoints, self.trainer)
         done, ending = int(self.trainer.state.step), None
@@ -73,23 +87,31 @@ class Loop:
         if done < self.total_steps and not self.stopping.stopped:
             say(f"Resuming after step {done}." if done else "Compiling the training step.")
             with DeferredSignals() as signals:
-                ending = self._train(done, signals)
+                ending = self._take_steps(done, signals)
                 cluster.gather(None)  # A launcher may end the leader, which is saving, once another has left.
-        if not isinstance(ending, Interrupted):
+        elif done:
+            say(self.run.describe_finished())
+        if isinstance(ending, Interrupted):
+            say(f"Stopped and saved at step {ending.step}. Run the same command to resume.")
+        else:
             self._save_model(self.run.last_model)
         if ending:
             raise ending
 
-    def best_segmenter(self) -> Segmenter:
-        """The segmenter that validated, already compiled, now with the best model's weights."""
+    def best_predictor(self) -> Predictor:
+        """The predictor that validated, already compiled. It and its model now have the best weights."""
         variables = flatten_dict(self.trainer.variables())
         best = flatten_dict(read_saved_model(self.run.best_model).variables)
-        for path in flatten_dict(self.trainer.trained()):
-            variables[path] = jax.device_put(best[path], variables[path].sharding)
-        self.segmenter.variables = unflatten_dict(variables)
-        return self.segmenter
+        trained = {path: best[path] for path in flatten_dict(self.trainer.trained())}
+        variables |= {path: jax.device_put(leaf, variables[path].sharding) for path, leaf in trained.items()}
+        self.predictor.variables = unflatten_dict(variables)
+        self.model.variables = {
+            **self.model.variables,
+            **merge(self.model.variables, unflatten_dict(trained)),
+        }
+        return self.predictor
 
-    def _train(self, done: int, signals: DeferredSignals) -> Exception | None:
+    def _take_steps(self, done: int, signals: DeferredSignals) -> BaseException | None:
         """Returns what cut it short, once the state is on the disk.
 
         This thread only starts work on the devices. Others fetch batches, log, score and save.
@@ -107,6 +129,7 @@ class Loop:
                     saver.raise_failure()
                     signal = signals.poll(now=step == self.total_steps)
                     self._after(step, milestones, is_last=bool(signal) or step == self.total_steps)
+                    self._callbacks.report_steps(step)
                     if signal or self.stopping.stopped:
                         return Interrupted(step, signal) if signal else None
             except NotFinite as failure:
@@ -137,8 +160,8 @@ class Loop:
         return journal, stack.enter_context(Saver(flush, write))
 
     def _batches(self, done: int) -> Generator[Batch, None, None]:
-        def onto_devices(rows: tuple[Arrays, list[str]]) -> Batch:
-            return split_batch(self.model.batch(*rows), self.trainer.mesh)
+        def onto_devices(rows: Rows) -> Batch:
+            return split_batch(self.model.batch(rows), self.trainer.mesh)
 
         return in_threads(onto_devices, read_batches(self.plan[done:]), PREFETCH_THREADS)
 
@@ -152,15 +175,18 @@ class Loop:
         if ends_epoch or must_save:
             milestones.add(Milestone(step, self.trainer.snapshot(), must_save, ends_epoch, scoring))
         # Only a score that may end the run is waited for, so that no step is taken beyond the end.
-        if is_last or (scoring and self.stopping.is_out_of_patience(self._epoch_of(step), settings.patience)):
+        may_stop = self._callbacks.may_stop or self.stopping.is_out_of_patience(
+            self._epoch_of(step), settings.patience
+        )
+        if is_last or (scoring and may_stop):
             milestones.conclude_up_to(step)
         milestones.conclude_ripe(step)
 
     def _start_validation(self) -> Scoring:
         examples = self.splits["val"]
-        self.segmenter.variables = self.trainer.variables()
-        scoring = Scoring(self.segmenter, examples, [first_prompts(examples)], backlog_bytes=_BACKLOG_BYTES)
-        self.segmenter.variables = {}  # They may be a gathered copy.
+        self.predictor.variables = self.trainer.variables()
+        scoring = Scoring(self.predictor, examples, [first_prompts(examples)], backlog_bytes=_BACKLOG_BYTES)
+        self.predictor.variables = {}  # They may be a gathered copy.
         return scoring
 
     def _conclude(self, journal: Journal, saver: Saver, milestone: Milestone) -> None:
@@ -183,7 +209,7 @@ class Loop:
         return UserError(
             f"The {failure.quantity} is not finite at step {failure.step}, in epoch "
             f"{self._epoch_of(failure.step)}, on {', '.join(names[:_NAMED_IMAGES])}{more}. The state "
-            f"before that step is saved. Start a new run with --init {self.run.last_model} and a lower "
+            f"before that step is saved. Start a new run with `init={self.run.last_model}` and a lower "
             "train.learning_rate."
         )
 
@@ -192,6 +218,7 @@ class Loop:
 
         def report(line: Line) -> None:
             journal.step(line)
+            self._callbacks.note_step(line)
             self._recent.append(line)
             bar.update(task, completed=line["step"], status=self._status(line["step"]))
 
@@ -208,7 +235,7 @@ class Loop:
         message = f"Epoch {epoch}/{self._epoch_of(self.total_steps)}: {self._status(step)}"
         if scoring:
             metrics, monitor = summarise(scoring.scores()[0]), settings.monitor
-            journal.validation({"step": step, "epoch": epoch, **metrics})
+            journal.validation(line := {"step": step, "epoch": epoch, **metrics})
             is_best = self.stopping.update(epoch, step, metrics[monitor], settings.patience)
             message += f", validation {monitor} {metrics[monitor]:.4f}{' (best)' if is_best else ''}"
         else:
@@ -216,6 +243,9 @@ class Loop:
         say(message)
         if self.stopping.stopped:
             say(f"Stopping early: nothing has beaten epoch {self.stopping.best_epoch}.")
+        if scoring and self._callbacks.asks_to_stop(line):
+            self.stopping.stopped = True
+            say("Stopping early, as the callback asks.")
 
     def _save_model(self, folder: epath.Path) -> None:
         trained = self.trainer.trained()

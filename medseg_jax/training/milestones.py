@@ -4,8 +4,8 @@ import collections
 import dataclasses
 from collections.abc import Callable
 
-from medseg_jax import cluster
-from medseg_jax.evaluator import Scoring
+from medseg_jax.evaluation.scoring import Scoring
+from medseg_jax.runtime import cluster
 from medseg_jax.training.recorder import STEPS_IN_FLIGHT, StepRecorder
 from medseg_jax.training.step import TrainState
 

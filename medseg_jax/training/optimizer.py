@@ -1,9 +1,24 @@
-"""AdamW and its schedules."""
+"""Optimisers and their schedules."""
+
+import inspect
+from collections.abc import Callable
+from typing import TypeAlias
 
 import optax
 
-from medseg_jax.settings import TrainSettings
+from medseg_jax.config.settings import TrainSettings
 from medseg_jax.training.packing import optimizer_groups
+
+# A function of the schedule and, if it has that parameter, `weight_decay`. Or an optimiser that is ready.
+Optimizer: TypeAlias = Callable[..., optax.GradientTransformation] | optax.GradientTransformation
+
+
+def _sgd(schedule: optax.Schedule, weight_decay: float) -> optax.GradientTransformation:
+    return optax.chain(optax.add_decayed_weights(weight_decay), optax.sgd(schedule, 0.9, nesterov=True))
+
+
+# They treat every value alike, so they can work on packed parameters.
+BUILT_IN_OPTIMIZERS: dict[str, Optimizer] = {"adamw": optax.adamw, "sgd": _sgd}
 
 
 def make_schedule(settings: TrainSettings, peak: float, steps: int, epoch_steps: int) -> optax.Schedule:
@@ -18,13 +33,21 @@ def make_schedule(settings: TrainSettings, peak: float, steps: int, epoch_steps:
     return optax.join_schedules([optax.linear_schedule(peak / (warmup + 1), peak, warmup), decay], [warmup])
 
 
-def make_optimizer(settings: TrainSettings, steps: int, epoch_steps: int) -> optax.GradientTransformation:
-    def adamw(peak: float) -> optax.GradientTransformation:
-        return optax.adamw(
-            make_schedule(settings, peak, steps, epoch_steps), weight_decay=settings.weight_decay
-        )
+def make_optimizer(
+    settings: TrainSettings, steps: int, epoch_steps: int, kind: Optimizer = optax.adamw
+) -> optax.GradientTransformation:
+    def at_rate(peak: float) -> optax.GradientTransformation:
+        if isinstance(kind, optax.GradientTransformation):
+            return kind
+        schedule = make_schedule(settings, peak, steps, epoch_steps)
+        # By name, so that Optax's own functions fit, whose second parameter is another.
+        takes_decay = "weight_decay" in inspect.signature(kind).parameters
+        return kind(schedule, **({"weight_decay": settings.weight_decay} if takes_decay else {}))
 
-    if settings.adapter_learning_rate is None:
-        return adamw(settings.learning_rate)
-    groups = {"adapters": adamw(settings.adapter_learning_rate), "rest": adamw(settings.learning_rate)}
-    return optax.partition(groups, optimizer_groups)
+    optimizer = at_rate(settings.learning_rate)
+    if settings.adapter_learning_rate is not None:
+        groups = {"adapters": at_rate(settings.adapter_learning_rate), "rest": optimizer}
+        optimizer = optax.partition(groups, optimizer_groups)
+    if settings.clip_gradient_norm is None:
+        return optimizer
+    return optax.chain(optax.clip_by_global_norm(settings.clip_gradient_norm), optimizer)

@@ -27,16 +27,16 @@ def optimizer_groups(tree: Tree) -> Tree:
 
 
 class Packing:
-    """The leaves that no sharding splits go into `packed/GROUP`, in the order of their paths.
+    """The float32 leaves that no sharding splits go into `packed/GROUP`, in the order of their paths.
 
     The others keep their paths. NumPy arrays stay on the host.
     """
 
-    def __init__(self, shapes: Tree) -> None:
+    def __init__(self, shapes: Tree, enabled: bool = True) -> None:
         groups = flatten_dict(optimizer_groups(shapes))
         self._members: dict[Path, dict[Path, tuple[int, ...]]] = {}
         for path, leaf in sorted(flatten_dict(shapes).items()):
-            if not may_split("/".join(path), leaf.shape):
+            if enabled and leaf.dtype == np.float32 and not may_split("/".join(path), leaf.shape):
                 self._members.setdefault((_PACKED, groups[path]), {})[path] = leaf.shape
 
     def pack(self, tree: Tree) -> Tree:

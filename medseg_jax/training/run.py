@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib.metadata
+import math
 import time
 import uuid
 from collections.abc import Iterator, Mapping
@@ -12,15 +13,20 @@ import filelock
 import jax
 from etils import epath
 
-from medseg_jax import cluster
-from medseg_jax.array_cache import fingerprint
+from medseg_jax.config.recipes import forbidden_changes, settings_of, to_yaml
+from medseg_jax.config.roles import Occasion
+from medseg_jax.config.settings import Recipe
 from medseg_jax.data.lookup import children
-from medseg_jax.devices import describe_devices
 from medseg_jax.errors import UserError
-from medseg_jax.files import is_local, read_versioned_json, write_atomically, write_json
-from medseg_jax.recipes import flatten, to_yaml
-from medseg_jax.settings import FIT_TO_MACHINE, Recipe
+from medseg_jax.models.registry import stored_recipe
+from medseg_jax.runtime import cluster
+from medseg_jax.runtime.console import say
+from medseg_jax.runtime.devices import compute_dtype, describe_devices
+from medseg_jax.storage.code import source_fingerprint
+from medseg_jax.storage.files import is_local, read_versioned_json, write_atomically, write_json
+from medseg_jax.storage.hashes import fingerprint
 from medseg_jax.training.history import read_lines
+from medseg_jax.training.objective import loss_probe
 
 FORMAT_VERSION = 2
 # The demo draws its data into its run, before the run begins.
@@ -28,6 +34,7 @@ PHANTOMS = "phantoms"
 _OWNER = ".owner"
 # For this long, a host may go on believing that a new file does not exist.
 _NFS_CACHE_SECONDS = 70
+_OWN_CODE = source_fingerprint("l3seg_jax", "medseg_jax", "medseg_nn", "vilmedsam_jax")
 _LIBRARIES = ("medseg-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain")
 
 
@@ -70,16 +77,15 @@ class Run:
         if not record_file.exists():
             if any(p.name != PHANTOMS and not p.name.startswith(".") for p in children(self.folder)):
                 raise UserError(
-                    f"{self.folder} is not empty and is not a run. Choose a new folder for --out."
+                    f"{self.folder} is not empty and is not a run. Choose a new folder for `out`."
                 )
             return
         record = read_versioned_json(record_file, FORMAT_VERSION)
         if not read_lines(self.history) and not self.best_model.exists():
             return
-        before, now = _settings(Recipe.model_validate(record["recipe"])), _settings(recipe)
-        changes = [
-            f"{key} was {before.get(key)}, not {now[key]}" for key in now if before.get(key) != now[key]
-        ]
+        changes = _changed_settings(record["recipe"], recipe)
+        if not changes and self.had_other_loss(recipe):
+            changes.append("its code for the loss differed")
         if hashes is not None:
             names = sorted(hashes.keys() | record["hashes"].keys())
             changes += [
@@ -87,13 +93,19 @@ class Run:
             ]
         if changes:
             raise UserError(
-                f"{self.folder} holds another run: {'; '.join(changes)}. Choose a new folder for --out, "
-                "with --init if you want to start from that run's model."
+                f"{self.folder} holds another run: {'; '.join(changes)}. Choose a new folder for `out`, "
+                "with `init` if you want to start from that run's model."
             )
+
+    def had_other_loss(self, recipe: Recipe) -> bool:
+        """Whether the built-in terms have been edited since it began."""
+        file = self.folder / "run.json"
+        probe = read_versioned_json(file, FORMAT_VERSION).get("loss_probe") if file.exists() else None
+        return probe is not None and not math.isclose(probe, loss_probe(recipe), rel_tol=1e-4)
 
     @contextlib.contextmanager
     def claim(self, recipe: Recipe, hashes: Mapping[str, str]) -> Iterator[None]:
-        """Hold the folder for this job, and record the job in it. All its processes must ask."""
+        """Hold the folder for this job, and record the job in it. A collective."""
         if len(set(cluster.gather(fingerprint(_settings(recipe), hashes)))) > 1:
             raise UserError("The processes of this job differ in their settings, data or base weights.")
         with contextlib.ExitStack() as stack:
@@ -102,7 +114,7 @@ class Run:
             while not (self.folder / "run.json").exists():
                 if time.monotonic() > deadline:
                     raise UserError(
-                        f"Not every host sees {self.folder}. Give --out a shared disk or a bucket."
+                        f"Not every host sees {self.folder}. Give `out` a shared disk or a bucket."
                     )
                 time.sleep(1)
             yield
@@ -114,8 +126,13 @@ class Run:
         if steps and self.best_model.exists() and (had_one or not self.checkpoints.exists()):
             raise UserError(
                 f"{self.folder} has trained for {steps} steps, but its checkpoints are gone. "
-                "Choose a new folder for --out, with --init to start from its best model."
+                "Choose a new folder for `out`, with `init` to start from its best model."
             )
+
+    def describe_finished(self) -> str:
+        first = read_versioned_json(self.folder / "run.json", FORMAT_VERSION)["starts"][0]
+        other = "" if first.get("code") == _OWN_CODE else " It began with other code of medseg-jax than this."
+        return f"{self.folder} has finished, so no step is taken.{other} To train anew, choose a new `out`."
 
     def confirm_claim(self) -> None:
         """Buckets have no locks, and some file systems lock within a host only. There the later job wins."""
@@ -128,7 +145,7 @@ class Run:
             try:
                 stack.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
             except filelock.Timeout:
-                raise UserError(f"Another job is training in {self.folder}. Choose a new --out.") from None
+                raise UserError(f"Another job is training in {self.folder}. Choose a new `out`.") from None
         self.check(recipe, hashes)
         for folder in (self.folder, self.best_model, self.last_model):
             for left_by_a_crash in folder.glob(".*.partial"):
@@ -141,19 +158,30 @@ class Run:
             "versions": {name: importlib.metadata.version(name) for name in _LIBRARIES},
             "devices": describe_devices(),
             "processes": jax.process_count(),
+            "precision": compute_dtype(recipe.model.precision).name,
+            "code": _OWN_CODE,
         }
+        if starts and (earlier := starts[-1].get("precision", start["precision"])) != start["precision"]:
+            say(f"This run computed in {earlier}, and goes on in {start['precision']} on these devices.")
         record = {
             "format_version": FORMAT_VERSION,
             "recipe": recipe.model_dump(mode="json"),
             "hashes": hashes,
+            "loss_probe": loss_probe(recipe),
             "starts": starts if starts[-1:] == [start] else [*starts, start],
         }
         write_json(record_file, record)
         write_atomically(self.folder / "config.yaml", to_yaml(recipe))
 
 
+def _changed_settings(stored: Mapping[str, Any], recipe: Recipe) -> list[str]:
+    if (family := stored["model"]["family"]) != recipe.model.family:
+        return [f"model.family was {family}, not {recipe.model.family}"]
+    earlier = stored_recipe(stored)
+    before, now = settings_of(earlier), settings_of(recipe)
+    keys = forbidden_changes(earlier, recipe, Occasion.RESUME)
+    return [f"{key} was {before.get(key)}, not {now.get(key)}" for key in keys]
+
+
 def _settings(recipe: Recipe) -> dict[str, Any]:
-    # Paths may change between starts, because what they hold is compared by its hash.
-    free = {"data.folders", "init", *(f"model.{key}" for key in recipe.model.BASES)}
-    free |= {"train.micro_batch_size", *FIT_TO_MACHINE}
-    return {key: value for key, value in flatten(recipe.model_dump(mode="json")).items() if key not in free}
+    return {k: v for k, v in settings_of(recipe).items() if not recipe.role_of(k).may_change(Occasion.RESUME)}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from medseg_jax import cluster
+from medseg_jax.runtime import cluster
 from medseg_jax.training.checkpoints import LATEST_KEPT, EarlyStopping
 from medseg_jax.training.step import TrainState
 

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from medseg_jax.devices import AXIS
-from medseg_jax.settings import Sharding
+from medseg_jax.config.settings import Sharding
+from medseg_jax.runtime.devices import AXIS
 
 T = TypeVar("T")
 # An optimiser moment's path ends in its parameter's, so the two are split alike.
@@ -49,7 +49,7 @@ def place(tree: T, shardings: Any) -> T:
 
 
 def on_own_devices(tree: T, mesh: Mesh, local_mesh: Mesh) -> T:
-    """Arrays of the whole job, as arrays that this process can use by itself. All processes must ask."""
+    """Arrays of the whole job, as arrays that this process can use by itself. A collective."""
     if not mesh.is_multi_process:
         return tree
     leaves, structure = jax.tree.flatten(tree)

@@ -5,7 +5,7 @@ import threading
 import time
 from typing import Any
 
-from medseg_jax import cluster
+from medseg_jax.runtime import cluster
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SECONDS_BETWEEN_POLLS = 2

@@ -10,8 +10,8 @@ from jaxtyping import Array, Float, Int
 
 from medseg_nn.masks import Tree, merge
 
-# (variables, batch, key) to the loss and the new batch statistics.
-LossFunction = Callable[[Tree, Any, jax.Array], tuple[Float[Array, ""], Tree]]
+# (variables, batch, key) to the loss, the new batch statistics and, if you like, further scalars by name.
+LossFunction = Callable[[Tree, Any, jax.Array], tuple[Any, ...]]
 
 
 class TrainState(NamedTuple):
@@ -37,35 +37,39 @@ def train_step(
     *,
     accumulation: int = 1,
 ) -> tuple[TrainState, dict[str, Float[Array, ""]]]:
-    """The next state, with this step's `loss` and `gradient_norm`.
+    """The next state, with this step's `loss`, `gradient_norm` and any further scalars.
 
     Pass the same `key` each time: it is folded with the step. Bind the first two arguments, then jit the
     rest and donate the state. With `accumulation`, the batch is taken in that many parts, one after another.
     """
 
-    def gradients_of(part: Any, batch_stats: Tree, key: jax.Array) -> tuple[tuple[Array, Tree], Tree]:
-        def loss_of(params: Tree) -> tuple[Float[Array, ""], Tree]:
-            return loss_function({"params": merge(frozen, params), "batch_stats": batch_stats}, part, key)
+    def gradients_of(part: Any, batch_stats: Tree, key: jax.Array) -> tuple[Tree, tuple[Tree, Tree]]:
+        def loss_of(params: Tree) -> tuple[Float[Array, ""], tuple[Tree, Tree]]:
+            variables = {"params": merge(frozen, params), "batch_stats": batch_stats}
+            loss, new_stats, *further = loss_function(variables, part, key)
+            return loss, (new_stats, dict(*further, loss=loss))
 
-        (loss, batch_stats), gradients = jax.value_and_grad(loss_of, has_aux=True)(state.params)
-        return (loss, gradients), batch_stats
+        return jax.grad(loss_of, has_aux=True)(state.params)
 
-    def accumulate(carry: tuple[Any, Tree], item: tuple[Any, jax.Array]) -> tuple[tuple[Any, Tree], None]:
+    def accumulate(carry: tuple[Tree, Tree], item: tuple[Any, jax.Array]) -> tuple[tuple[Tree, Tree], Tree]:
         (mean, batch_stats), (part, key) = carry, item
-        result, batch_stats = gradients_of(part, batch_stats, key)
-        return (optax.tree.add_scale(mean, 1 / accumulation, result), batch_stats), None
+        gradients, (batch_stats, metrics) = gradients_of(part, batch_stats, key)
+        return (optax.tree.add_scale(mean, 1 / accumulation, gradients), batch_stats), metrics
 
     key = jax.random.fold_in(key, state.step)
     if accumulation == 1:
-        (loss, gradients), batch_stats = gradients_of(batch, state.batch_stats, key)
+        gradients, (batch_stats, metrics) = gradients_of(batch, state.batch_stats, key)
     else:
         # Interleaved, so that each part spans all the devices that the batch is split over.
         parts = jax.tree.map(lambda x: x.reshape(-1, accumulation, *x.shape[1:]).swapaxes(0, 1), batch)
-        start = ((jnp.zeros(()), optax.tree.zeros_like(state.params)), state.batch_stats)
-        items = (parts, jax.random.split(key, accumulation))
-        ((loss, gradients), batch_stats), _ = jax.lax.scan(accumulate, start, items)
+        start, items = (
+            (optax.tree.zeros_like(state.params), state.batch_stats),
+            (parts, jax.random.split(key, accumulation)),
+        )
+        (gradients, batch_stats), by_part = jax.lax.scan(accumulate, start, items)
+        metrics = jax.tree.map(jnp.mean, by_part)
 
     updates, optimizer_state = optimizer.update(gradients, state.optimizer, state.params)
     params = optax.apply_updates(state.params, updates)
-    metrics = {"loss": loss, "gradient_norm": optax.tree.norm(gradients)}
+    metrics = {**metrics, "gradient_norm": optax.tree.norm(gradients)}
     return TrainState(state.step + 1, params, batch_stats, optimizer_state), metrics

@@ -9,14 +9,17 @@ import numpy as np
 import optax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from medseg_jax import cluster, devices
 from medseg_jax.allocator import Workspace
-from medseg_jax.devices import AXIS, wait_on_cpu
+from medseg_jax.config.settings import Sharding, TrainSettings
+from medseg_jax.data.batch import Batch
 from medseg_jax.errors import UserError
-from medseg_jax.models.precision import compact
-from medseg_jax.models.protocol import Batch, Model
-from medseg_jax.settings import Sharding, TrainSettings
+from medseg_jax.models.model import Model, Output
+from medseg_jax.models.precision import cast_frozen_kernels
+from medseg_jax.runtime import cluster, devices
+from medseg_jax.runtime.devices import AXIS, wait_on_cpu
+from medseg_jax.training.objective import augment, stream_key, weighted_loss
 from medseg_jax.training.packing import Packing
+from medseg_jax.training.parts import Parts
 from medseg_jax.training.sharding import on_own_devices, place, shardings_for
 from medseg_jax.training.step import TrainState, train_step
 from medseg_nn.masks import Tree, merge, partition
@@ -53,18 +56,29 @@ class ShardedStep:
         mesh: Mesh | AbstractMesh,
         accumulation: int = 1,
         sharding: Sharding = "data",
+        parts: Parts | None = None,
     ) -> None:
-        def loss_function(packed: Tree, batch: Batch, _: jax.Array) -> tuple[jax.Array, Tree]:
+        parts = parts or Parts.of(model.recipe)
+
+        def loss_function(packed: Tree, batch: Batch, key: jax.Array) -> tuple[jax.Array, Tree, Tree]:
             variables = self.unpack(packed)
-            logits, batch_stats = model.decode(variables, model.encode(variables, batch), batch, train=True)
-            return model.loss(logits, batch), self._statistics.pack(batch_stats)
+            output = model.apply(variables, batch, train=True, key=stream_key(key, "dropout"))
+            if not isinstance(output, Output) or output.logits.shape != batch.mask.shape:
+                raise UserError(
+                    f"A model's apply must return an Output with logits of shape {batch.mask.shape}."
+                )
+            auxiliary = {f"auxiliary/{name}": term for name, term in output.auxiliary.items()}
+            loss = sum(
+                auxiliary.values(), weighted_loss(model.recipe, parts.losses, output.logits, batch.mask)
+            )
+            return loss, self._statistics.pack(merge(variables["batch_stats"], output.batch_stats)), auxiliary
 
         def step(
             state: TrainState, frozen: Tree, batch: Batch, seed: jax.Array, finite: jax.Array
         ) -> tuple[TrainState, dict[str, jax.Array], jax.Array]:
             key = jax.random.key(seed)
             # On the whole batch, so that the draws do not depend on the parts it is taken in.
-            batch = model.augment(jax.random.fold_in(key, state.step), batch)
+            batch = augment(model, parts.augmentations, jax.random.fold_in(key, state.step), batch)
             new, metrics = train_step(
                 loss_function, optimizer, state, frozen, batch, key, accumulation=accumulation
             )
@@ -74,7 +88,11 @@ class ShardedStep:
 
         create = functools.partial(TrainState.create, optimizer=optimizer)
         *trained, self.frozen_shapes = jax.eval_shape(lambda v: split_variables(v, model), model.variables)
-        self._parameters, self._statistics = map(Packing, trained)
+        # A user's optimiser may go by each parameter's shape, path or norm.
+        self._parameters, self._statistics = (
+            Packing(trained[0], not parts.is_own_optimizer),
+            Packing(trained[1]),
+        )
         self.plain_state_shapes = functools.partial(jax.eval_shape, create, *trained)
         self.state_shapes = jax.eval_shape(create, *jax.eval_shape(self.pack, *trained))
         self.state_shardings = shardings_for(self.state_shapes, mesh, sharding)
@@ -122,7 +140,9 @@ class ShardedStep:
 
 def split_variables(variables: Tree, model: Model) -> tuple[Tree, Tree, Tree]:
     """The parameters that train, the batch statistics, and the frozen parameters."""
-    trainable, frozen = partition(compact(variables, model)["params"], model.trainable_mask())
+    trainable, frozen = partition(
+        cast_frozen_kernels(variables, model)["params"], model.trainable_mask(variables["params"])
+    )
     return trainable, variables["batch_stats"], frozen
 
 
@@ -139,8 +159,12 @@ class Trainer:
         mesh: Mesh,
         accumulation: int = 1,
         sharding: Sharding = "data",
+        parts: Parts | None = None,
     ) -> None:
-        self.mesh, self.sharded_step = mesh, ShardedStep(model, optimizer, mesh, accumulation, sharding)
+        self.mesh, self.sharded_step = (
+            mesh,
+            ShardedStep(model, optimizer, mesh, accumulation, sharding, parts),
+        )
         *trained, frozen = split_variables(model.variables, model)
         state, whole = self.sharded_step.state_shardings, self.sharded_step.whole
         self.state: TrainState = self.sharded_step.create(

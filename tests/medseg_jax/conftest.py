@@ -1,9 +1,10 @@
 import pytest
 from etils import epath
 
-from medseg_jax.commands.train import train
+from medseg_jax.config.recipes import with_folders
 from medseg_jax.data.phantoms import write_phantoms
-from medseg_jax.recipes import load_recipe, with_folders
+from medseg_jax.models.registry import load_recipe
+from medseg_jax.training.train import train
 
 QUICK = {"train.epochs": 3, "train.batch_size": 8}
 

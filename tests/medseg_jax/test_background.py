@@ -10,13 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from medseg_jax import UserError, array_cache, cluster, evaluator
-from medseg_jax.array_cache import ArrayCache
-from medseg_jax.data.threads import hand_over
-from medseg_jax.models.l3seg import L3SegModel
-from medseg_jax.models.protocol import stack
-from medseg_jax.models.registry import build_model
-from medseg_jax.recipes import load_recipe
+from medseg_jax import UserError
+from medseg_jax.data.batch import stack
+from medseg_jax.evaluation import scoring as evaluator
+from medseg_jax.models.l3seg.model import L3SegModel
+from medseg_jax.models.registry import build_model, load_recipe
+from medseg_jax.runtime import cluster
+from medseg_jax.runtime.threads import hand_over
+from medseg_jax.storage import array_cache
+from medseg_jax.storage.array_cache import ArrayCache
 from medseg_jax.training import loop
 from medseg_jax.training.checkpoints import Checkpoints, EarlyStopping
 from medseg_jax.training.journal import RunJournal

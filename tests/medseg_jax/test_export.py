@@ -17,10 +17,8 @@ from PIL import Image
 import medseg_jax
 from conversion import read_tensors
 from conversion.twins.exported import load_exported
-from medseg_jax.commands.portable import load_whole_model
-from medseg_jax.models.registry import build_model
-from medseg_jax.recipes import load_recipe
-from medseg_jax.saved_model import read_saved_model, save_model
+from medseg_jax.models.registry import build_model, load_recipe, read_saved_model, save_model
+from medseg_jax.porting.whole_model import load_whole_model
 from medseg_nn import partition
 from tests import repositories
 from tests.conversion.support import FIXTURES, assert_parity

@@ -6,9 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from medseg_jax.models.attributor import Attributor
-from medseg_jax.models.registry import build_model
-from medseg_jax.recipes import load_recipe
+from medseg_jax.models.registry import build_model, load_recipe
+from medseg_jax.models.vilmedsam.attributor import Attributor
 
 SQUARE = np.zeros((224, 224, 3), np.uint8)
 

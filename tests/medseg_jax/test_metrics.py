@@ -9,8 +9,8 @@ from hypothesis.extra.numpy import arrays
 from scipy import stats
 
 from medseg_jax.data.case import Case
-from medseg_jax.metrics import Score, measure, summarise_fully
-from medseg_jax.volumes import volumes_of
+from medseg_jax.data.volumes import volumes_of
+from medseg_jax.metrics.scores import Score, measure, summarise_fully
 
 EMPTY = np.zeros((1, 30, 40), bool)
 

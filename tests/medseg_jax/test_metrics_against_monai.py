@@ -4,8 +4,8 @@ import torch
 from monai.metrics import compute_dice, compute_hausdorff_distance, compute_iou, compute_surface_dice
 from scipy import ndimage
 
-from medseg_jax import surfaces
-from medseg_jax.metrics import measure
+from medseg_jax.metrics import surfaces
+from medseg_jax.metrics.scores import measure
 
 
 def blobs(rng, shape):

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import medseg_jax
-from medseg_jax.metrics import Overlap, summarise
+from medseg_jax.metrics.scores import Overlap, summarise
 from tests.support import relative_error
 
 PROMPT = "the bright lesion"

@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 from PIL import Image
 from transformers.models.sam.image_processing_pil_sam import SamImageProcessorPil
 
-from medseg_jax.models.augment import random_flips
-from medseg_jax.models.preprocessing import IMAGENET, Letterbox, box_in_square, clip_square
-from medseg_jax.recipes import load_recipe
+from medseg_jax.data.augmentation import random_flips
+from medseg_jax.data.preprocessing import IMAGENET
+from medseg_jax.models.registry import load_recipe
+from medseg_jax.models.vilmedsam.letterbox import Letterbox, box_in_square, clip_square
 from medseg_jax.training.optimizer import make_optimizer, make_schedule
 from tests.support import relative_error
 

@@ -4,7 +4,10 @@ import pytest
 
 from medseg_jax import UserError
 from medseg_jax.cli import spread_values
-from medseg_jax.recipes import built_in_recipes, load_recipe, parse_overrides, to_yaml, with_folders
+from medseg_jax.cli.options import parse_overrides
+from medseg_jax.config.recipes import to_yaml, with_folders
+from medseg_jax.config.yaml_files import built_in_recipes
+from medseg_jax.models.registry import load_recipe
 
 
 @pytest.mark.parametrize("name", built_in_recipes())

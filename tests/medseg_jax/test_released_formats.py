@@ -18,10 +18,9 @@ from etils import epath
 from orbax.checkpoint import v1 as ocp
 
 import medseg_jax
-from medseg_jax import devices
-from medseg_jax.array_cache import fingerprint
-from medseg_jax.models.registry import build_model
-from medseg_jax.recipes import load_recipe
+from medseg_jax.models.registry import build_model, load_recipe
+from medseg_jax.runtime import devices
+from medseg_jax.storage.hashes import fingerprint
 from medseg_jax.training.checkpoints import EarlyStopping, restore
 from medseg_jax.training.optimizer import make_optimizer
 from medseg_jax.training.packing import Packing

@@ -12,10 +12,11 @@ import pytest
 from PIL import Image
 
 import medseg_jax
-from medseg_jax.commands.evaluate import Job, _recipe_for
-from medseg_jax.evaluator import _scaled
-from medseg_jax.models.preprocessing import Letterbox, Stretch
-from medseg_jax.recipes import load_recipe
+from medseg_jax.data.preprocessing import Stretch
+from medseg_jax.evaluation.evaluate import Job, _recipe_for
+from medseg_jax.evaluation.scoring import _scaled
+from medseg_jax.models.registry import load_recipe
+from medseg_jax.models.vilmedsam.letterbox import Letterbox
 from tests.medseg_jax.data.scans import SECRET, write_dicom, write_png
 from tests.support import shared
 

@@ -10,7 +10,7 @@ import pytest
 
 from medseg_jax import UserError
 from medseg_jax.models.initial import _PHILOX, initial_variables
-from medseg_jax.saved_model import read_saved_model
+from medseg_jax.models.registry import read_saved_model
 from medseg_nn import AdaptedDense, Adapter, Bert, BertConfig
 from medseg_nn.parameters import variable_shapes
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 import medseg_jax
 from medseg_jax.data.phantoms import draw_phantom
-from medseg_jax.metrics import Overlap
+from medseg_jax.metrics.scores import Overlap
 
 WORDS = ("bright", "dark")
 

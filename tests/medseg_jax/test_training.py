@@ -10,11 +10,10 @@ import pytest
 import safetensors.numpy
 from flax.traverse_util import flatten_dict
 
-from medseg_jax import cli, devices
+from medseg_jax import cli
 from medseg_jax.models.cost import count_parameters
-from medseg_jax.models.registry import build_model
-from medseg_jax.recipes import load_recipe
-from medseg_jax.saved_model import read_saved_model
+from medseg_jax.models.registry import build_model, load_recipe, read_saved_model
+from medseg_jax.runtime import devices
 from medseg_jax.training import loop
 from medseg_jax.training.trainer import Trainer
 from medseg_nn import partition

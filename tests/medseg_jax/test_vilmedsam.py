@@ -14,12 +14,12 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 import medseg_jax
-from medseg_jax import devices
-from medseg_jax.commands.train import train
-from medseg_jax.models import attributor
-from medseg_jax.models.protocol import stack
-from medseg_jax.models.registry import build_model
-from medseg_jax.recipes import load_recipe, with_folders
+from medseg_jax.config.recipes import with_folders
+from medseg_jax.data.batch import stack
+from medseg_jax.models.registry import build_model, load_recipe
+from medseg_jax.models.vilmedsam import attributor
+from medseg_jax.runtime import devices
+from medseg_jax.training.train import train
 from medseg_jax.training.trainer import Trainer
 from tests.support import relative_error, shared
 

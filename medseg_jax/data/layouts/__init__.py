@@ -4,7 +4,9 @@ import dataclasses
 
 from etils import epath
 
+from medseg_jax.config.settings import DataSettings, Folder
 from medseg_jax.data.case import Case
+from medseg_jax.data.formats.tables import clean_prompt
 from medseg_jax.data.layouts.busi import read_busi
 from medseg_jax.data.layouts.chest_ct import read_chest_ct
 from medseg_jax.data.layouts.completion import complete
@@ -13,17 +15,15 @@ from medseg_jax.data.layouts.folders import read_paired_folders
 from medseg_jax.data.layouts.isic import read_isic
 from medseg_jax.data.layouts.lvit import read_lvit
 from medseg_jax.data.layouts.medvlsm import read_medvlsm
-from medseg_jax.data.layouts.options import Options
 from medseg_jax.data.layouts.prepared import DATASET_INFO, read_prepared
 from medseg_jax.data.layouts.qata import read_qata
 from medseg_jax.data.layouts.split_folders import read_split_folders
 from medseg_jax.data.layouts.table import read_table_of_cases
 from medseg_jax.data.lookup import children
+from medseg_jax.data.options import Options
 from medseg_jax.data.problems import Problems
-from medseg_jax.data.tables import clean_prompt
 from medseg_jax.errors import UserError
-from medseg_jax.files import absolute
-from medseg_jax.settings import DataSettings, Folder
+from medseg_jax.storage.files import absolute
 
 # The most specific first. Each finds no cases in a folder that is not its own.
 _READERS = {
@@ -64,9 +64,9 @@ def read_data_set(folder: Folder, defaults: DataSettings, problems: Problems) ->
     found = _recognise(root, options)
     text = defaults.text if folder.text is None else folder.text
     prompts = None if text is None else (clean_prompt(text, "data.text"),)
-    bottleneck = (folder.beta, folder.sigma, folder.layer)
+    own = tuple(folder.further.items())
     # The text comes first, because rows that it makes alike are merged.
-    cases = [case.but(prompts=prompts or case.prompts, bottleneck=bottleneck) for case in found.cases]
+    cases = [case.but(prompts=prompts or case.prompts, model_settings=own) for case in found.cases]
     return DataSet(found.layout, cases if found.layout == "TFDS" else complete(cases, root, options))
 
 

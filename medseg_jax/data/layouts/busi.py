@@ -6,8 +6,8 @@ import re
 from etils import epath
 
 from medseg_jax.data.case import Case
-from medseg_jax.data.layouts.options import Options
 from medseg_jax.data.lookup import child, images_in
+from medseg_jax.data.options import Options
 
 DIAGNOSES = ("benign", "malignant", "normal")
 WORD = "tumor"

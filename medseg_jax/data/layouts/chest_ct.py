@@ -6,11 +6,12 @@ import numpy as np
 from etils import epath
 
 from medseg_jax.data.case import Case
-from medseg_jax.data.images import is_volume, read_image
+from medseg_jax.data.formats.images import is_volume
+from medseg_jax.data.formats.pictures import read_image
+from medseg_jax.data.formats.tables import is_table, read_table
 from medseg_jax.data.layouts.folders import read_paired_folders
-from medseg_jax.data.layouts.options import Options
 from medseg_jax.data.lookup import ImageFinder, child, children, images_in
-from medseg_jax.data.tables import is_table, read_table
+from medseg_jax.data.options import Options
 
 _COLOURS = {"lung": "#0000ff", "heart": "#00ff00", "trachea": "#ff0000"}
 

@@ -5,12 +5,12 @@ import os
 from etils import epath
 
 from medseg_jax.data.case import Case
-from medseg_jax.data.images import is_dicom, is_volume
+from medseg_jax.data.formats.images import is_dicom, is_volume
 from medseg_jax.data.layouts.folders import MAP_FOLDER, attribution_of
-from medseg_jax.data.layouts.options import Options
 from medseg_jax.data.lookup import ImageFinder
+from medseg_jax.data.options import Options
 from medseg_jax.data.samples import in_slices
-from medseg_jax.data.threads import in_threads
+from medseg_jax.runtime.threads import in_threads
 
 
 def complete(cases: list[Case], root: epath.Path, options: Options) -> list[Case]:
@@ -45,7 +45,7 @@ def _with_dicom_patients(cases: list[Case], root: epath.Path) -> list[Case]:
     paths = sorted({case.image for case in cases if not case.patient and is_dicom(case.image)}, key=str)
     if not paths:
         return cases
-    from medseg_jax.data.dicom import patient_id
+    from medseg_jax.data.formats.dicom import patient_id
 
     names: dict[bytes, str] = {}
     patients = {

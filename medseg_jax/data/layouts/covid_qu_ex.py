@@ -2,10 +2,11 @@
 
 from etils import epath
 
-from medseg_jax.data.case import SPLITS, Case
+from medseg_jax.data.case import Case
+from medseg_jax.data.formats.split_names import SPLITS
 from medseg_jax.data.layouts.folders import pair_up
-from medseg_jax.data.layouts.options import Options
 from medseg_jax.data.lookup import child
+from medseg_jax.data.options import Options
 from medseg_jax.errors import UserError
 
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from etils import epath
 
 from medseg_jax.data.case import Case
-from medseg_jax.data.images import stem_of
-from medseg_jax.data.layouts.options import Options
+from medseg_jax.data.formats.images import stem_of
 from medseg_jax.data.lookup import ImageFinder, child, images_in
+from medseg_jax.data.options import Options
 from medseg_jax.errors import UserError
 
 IMAGE_FOLDERS = ("images", "image", "img", "imgs")

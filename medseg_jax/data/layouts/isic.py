@@ -6,8 +6,8 @@ from etils import epath
 
 from medseg_jax.data.case import Case
 from medseg_jax.data.layouts.folders import IMAGE_FOLDERS, MAP_FOLDER
-from medseg_jax.data.layouts.options import Options
 from medseg_jax.data.lookup import child, children, images_in
+from medseg_jax.data.options import Options
 
 _NAME = re.compile(r"(ISIC_\d+)(_segmentation)?", re.I)
 _SPLIT_WORDS = {"train": "train", "valid": "val", "test": "test"}

@@ -2,13 +2,14 @@
 
 from etils import epath
 
-from medseg_jax.data.case import SPLITS, Case
-from medseg_jax.data.images import stem_of
+from medseg_jax.data.case import Case
+from medseg_jax.data.formats.images import stem_of
+from medseg_jax.data.formats.split_names import SPLITS
+from medseg_jax.data.formats.tables import NoHeaderError, TableRow, is_table, read_table
 from medseg_jax.data.layouts.folders import pair_up
-from medseg_jax.data.layouts.options import Options
 from medseg_jax.data.layouts.qata import at_level
 from medseg_jax.data.lookup import child, children, fold
-from medseg_jax.data.tables import NoHeaderError, Row, is_table, read_table
+from medseg_jax.data.options import Options
 
 
 def read_lvit(root: epath.Path, options: Options) -> list[Case]:
@@ -38,8 +39,8 @@ def _keys(case: Case) -> tuple[str, str]:
     return fold(stem_of(case.masks[0])), fold(case.name)
 
 
-def _rows_by_stem(folder: epath.Path, options: Options) -> dict[str, Row]:
-    rows: dict[str, Row] = {}
+def _rows_by_stem(folder: epath.Path, options: Options) -> dict[str, TableRow]:
+    rows: dict[str, TableRow] = {}
     for table in filter(is_table, children(folder)):
         for row in _prompt_rows(table, options):
             first = rows.setdefault(fold(stem_of(epath.Path(row.cells["image"]))), row)
@@ -48,7 +49,7 @@ def _rows_by_stem(folder: epath.Path, options: Options) -> dict[str, Row]:
     return rows
 
 
-def _prompt_rows(table: epath.Path, options: Options) -> list[Row]:
+def _prompt_rows(table: epath.Path, options: Options) -> list[TableRow]:
     try:
         return [row for row in read_table(table, options.problems) if "text" in row.cells]
     except NoHeaderError:

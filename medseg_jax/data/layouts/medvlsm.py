@@ -4,10 +4,11 @@ import json
 
 from etils import epath
 
-from medseg_jax.data.case import SPLITS, Case
+from medseg_jax.data.case import Case
+from medseg_jax.data.formats.split_names import SPLITS
 from medseg_jax.data.layouts.busi import DIAGNOSES, WORD, read_busi
-from medseg_jax.data.layouts.options import Options
 from medseg_jax.data.lookup import ImageFinder, child
+from medseg_jax.data.options import Options
 from medseg_jax.errors import UserError
 
 

@@ -5,7 +5,7 @@ import re
 from etils import epath
 
 from medseg_jax.data.case import Case
-from medseg_jax.data.layouts.options import Options
+from medseg_jax.data.options import Options
 from medseg_jax.errors import UserError
 
 DATASET_INFO = "dataset_info.json"
@@ -15,9 +15,9 @@ def read_prepared(root: epath.Path, options: Options) -> list[Case]:
     """`root` is a version's folder, or one above it with no other data set. The latest version counts."""
     if (folder := _version_folder(root)) is None:
         return []
-    from medseg_jax.data import tfds_reading  # TFDS takes a second to import.
+    from medseg_jax.data.tfds import reading  # TFDS takes a second to import.
 
-    return tfds_reading.read_cases(folder, options)
+    return reading.read_cases(folder, options)
 
 
 def _version_folder(root: epath.Path) -> epath.Path | None:
@@ -33,5 +33,5 @@ def _version_folder(root: epath.Path) -> epath.Path | None:
         if re.fullmatch(r"\d+\.\d+\.\d+", info.parent.name)
     ]
     if len(names := sorted({str(folder.parent) for folder in found})) > 1:
-        raise UserError(f"{root} holds several TFDS data sets. Give --data one of {', '.join(names)}.")
+        raise UserError(f"{root} holds several TFDS data sets. Give `data` one of {', '.join(names)}.")
     return max(found, key=lambda folder: tuple(map(int, folder.name.split("."))), default=None)

@@ -4,12 +4,13 @@ import re
 
 from etils import epath
 
-from medseg_jax.data.case import SPLITS, Case
-from medseg_jax.data.images import stem_of
+from medseg_jax.data.case import Case
+from medseg_jax.data.formats.images import stem_of
+from medseg_jax.data.formats.split_names import SPLITS
+from medseg_jax.data.formats.tables import TABLE_SUFFIXES, is_table, read_table
 from medseg_jax.data.layouts.folders import pair_up, remark_on_unused
-from medseg_jax.data.layouts.options import Options
 from medseg_jax.data.lookup import ImageFinder, child, children
-from medseg_jax.data.tables import TABLE_SUFFIXES, is_table, read_table
+from medseg_jax.data.options import Options
 from medseg_jax.errors import UserError
 
 _QATA_NAME = re.compile(r"covid_\d+|(sub-S\d+)_.*", re.I)

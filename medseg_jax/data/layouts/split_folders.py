@@ -2,11 +2,12 @@
 
 from etils import epath
 
-from medseg_jax.data.case import SPLIT_NAMES, Case
+from medseg_jax.data.case import Case
+from medseg_jax.data.formats.split_names import SPLIT_NAMES
 from medseg_jax.data.layouts.folders import read_paired_folders
-from medseg_jax.data.layouts.options import Options
 from medseg_jax.data.layouts.table import read_table_of_cases
 from medseg_jax.data.lookup import children, fold
+from medseg_jax.data.options import Options
 
 
 def read_split_folders(root: epath.Path, options: Options) -> list[Case]:

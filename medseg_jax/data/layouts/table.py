@@ -2,12 +2,13 @@
 
 from etils import epath
 
-from medseg_jax.data.case import SPLIT_NAMES, Case
-from medseg_jax.data.images import stem_of
+from medseg_jax.data.case import Case
+from medseg_jax.data.formats.images import stem_of
+from medseg_jax.data.formats.split_names import SPLIT_NAMES
+from medseg_jax.data.formats.tables import NoHeaderError, NotATableError, TableRow, is_table, read_table
 from medseg_jax.data.layouts.folders import IMAGE_FOLDERS, MASK_FOLDERS, masks_of, remark_on_unused
-from medseg_jax.data.layouts.options import Options
 from medseg_jax.data.lookup import ImageFinder, child, children
-from medseg_jax.data.tables import NoHeaderError, NotATableError, Row, is_table, read_table
+from medseg_jax.data.options import Options
 from medseg_jax.errors import UserError
 
 
@@ -22,7 +23,7 @@ def read_table_of_cases(root: epath.Path, options: Options) -> list[Case] | None
     folder = root.parent if root.is_file() else root
     finder, images, masks = ImageFinder(), child(folder, *IMAGE_FOLDERS), child(folder, *MASK_FOLDERS)
 
-    def locate(row: Row, column: str, usual_folder: epath.Path | None) -> epath.Path:
+    def locate(row: TableRow, column: str, usual_folder: epath.Path | None) -> epath.Path:
         if path := finder.find(row.cells[column], usual_folder, folder):
             return path
         raise UserError(
@@ -44,7 +45,7 @@ def read_table_of_cases(root: epath.Path, options: Options) -> list[Case] | None
     return cases
 
 
-def _only_table(root: epath.Path, options: Options) -> list[Row] | None:
+def _only_table(root: epath.Path, options: Options) -> list[TableRow] | None:
     """Tables without an image column are passed over, unless no other has one."""
     tables, refusals = {}, []
     for path in filter(is_table, children(root)):
@@ -55,13 +56,13 @@ def _only_table(root: epath.Path, options: Options) -> list[Row] | None:
             if not isinstance(refusal, NotATableError) and not path.name.startswith(("ISIC", "ISBI")):
                 refusals.append(refusal)
     if len(tables) > 1:
-        raise UserError(f"{root} holds several tables ({', '.join(tables)}). Give --data the one to use.")
+        raise UserError(f"{root} holds several tables ({', '.join(tables)}). Give `data` the one to use.")
     if refusals and not tables:
         raise UserError(f"{refusals[0]} If it has nothing to do with prompts or splits, move it out.")
     return next(iter(tables.values()), None)
 
 
-def _split(row: Row) -> str | None:
+def _split(row: TableRow) -> str | None:
     if "split" not in row.cells:  # A path such as test/images/a.png says it too.
         folders = row.cells["image"].lower().replace("\\", "/").split("/")[:-1]
         return next((SPLIT_NAMES[name] for name in reversed(folders[-3:]) if name in SPLIT_NAMES), None)

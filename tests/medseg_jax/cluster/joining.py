@@ -4,14 +4,14 @@ import os
 import sys
 
 import jax
-
-from medseg_jax import cluster, gpus
 from medseg_jax.cli.failures import exit_after
+
+from medseg_jax.runtime import cluster, gpus
 
 if __name__ == "__main__":
     gpus._DRIVER, gpus._wants_cuda = sys.argv[1], lambda: True
     try:
-        cluster.join()
+        cluster.join_job()
     except Exception as error:
         exit_after(error)
     host, visible = (

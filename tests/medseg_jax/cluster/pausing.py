@@ -10,7 +10,8 @@ from signal import set_wakeup_fd
 
 import pytest
 
-from medseg_jax import cli, process
+from medseg_jax import cli
+from medseg_jax.runtime import process
 
 
 def await_signal(_):

@@ -10,9 +10,8 @@ import optax
 import pytest
 
 from benchmarks.batches import phantom_batches
-from medseg_jax import cluster, devices
-from medseg_jax.models.registry import build_model
-from medseg_jax.recipes import load_recipe
+from medseg_jax.models.registry import build_model, load_recipe
+from medseg_jax.runtime import cluster, devices
 from medseg_jax.training.sharding import on_own_devices
 from medseg_jax.training.trainer import Trainer
 from tests.support import draw_without_compiling
@@ -23,7 +22,7 @@ BATCH_SIZE, STEPS = 8, 3
 
 
 def main(out, shardings):
-    cluster.join()
+    cluster.join_job()
     draw_without_compiling(pytest.MonkeyPatch())
     # Plain descent that also keeps its last gradient. Adam would magnify the rounding of those near zero.
     optimizer = optax.chain(optax.trace(0.0), optax.scale(-0.01))

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from etils import epath
 
-from medseg_jax import cache
-from medseg_jax.files import write_atomically
+from medseg_jax.storage import cache
+from medseg_jax.storage.files import write_atomically
 from tests.medseg_jax.cluster.manual import example, new_bucket_folder
 from tests.medseg_jax.cluster.test_faults import largest_file
 from tests.medseg_jax.runs import assert_same_run, before_step, losses

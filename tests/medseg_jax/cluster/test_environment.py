@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from medseg_jax import UserError
-from medseg_jax.launchers import launched_job
+from medseg_jax.runtime.launchers import launched_job
 
 # As Open MPI 5 sets them, for eight ranks on two hosts.
 RANK = {

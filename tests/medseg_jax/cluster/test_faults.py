@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from medseg_jax.cli.failures import explain
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from medseg_jax.cli.failures import explain
-from medseg_jax.saved_model import read_saved_model
+from medseg_jax.models.registry import read_saved_model
 from medseg_jax.training import milestones
 from tests.medseg_jax.runs import assert_same_run, before_step, losses
 

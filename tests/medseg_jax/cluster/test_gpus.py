@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from medseg_jax import UserError
-from medseg_jax.gpus import divide
+from medseg_jax.runtime.gpus import divide
 from tests.medseg_jax.cluster.manual import Site
 
 

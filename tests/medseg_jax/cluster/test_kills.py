@@ -27,7 +27,7 @@ def test_a_run_killed_twenty_times_ends_as_if_it_never_was(train_command, traine
     context.set_forkserver_preload(["medseg_jax.commands.train", "pytest"])
 
     def unfinished():
-        found = [*cache.glob("entries/*/*/incomplete*"), *run.glob("checkpoints/*-tmp*")]
+        found = [*cache.glob("entries/*/*/.incomplete*"), *run.glob("checkpoints/*-tmp*")]
         return {(path, os.stat(path).st_mtime_ns) for path in found}
 
     def kill_when(moment, within):

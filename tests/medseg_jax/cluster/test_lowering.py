@@ -9,11 +9,10 @@ import pytest
 from jax.sharding import AbstractMesh, AxisType
 
 from benchmarks.models import imagined_machine
-from medseg_jax import devices
-from medseg_jax.kernels.choice import backends_on
-from medseg_jax.models.registry import outline_model
+from medseg_jax.models.registry import load_recipe, outline_model
 from medseg_jax.planning.plan import outline_step
-from medseg_jax.recipes import load_recipe
+from medseg_jax.runtime import devices
+from medseg_jax.runtime.kernels.choice import backends_on
 from tests.medseg_jax.cluster import jobs
 from tests.support import pretend_gpu
 

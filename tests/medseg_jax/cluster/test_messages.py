@@ -13,7 +13,7 @@ import json
 import jax
 from medseg_jax import cluster
 
-cluster.join()
+cluster.join_job()
 index = jax.process_index()
 # Neither finishes its work until both have begun it.
 answers = [cluster.first_answer("race", lambda: cluster.gather(index)[index])]

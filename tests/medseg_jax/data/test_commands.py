@@ -12,14 +12,16 @@ from etils import epath
 from PIL import Image
 
 from medseg_jax import UserError, cli
+from medseg_jax.config.recipes import with_folders
+from medseg_jax.config.settings import DataSettings, Folder
 from medseg_jax.data import store
-from medseg_jax.data.builders import OfflineBuilder
 from medseg_jax.data.folders import read_folders, with_words
 from medseg_jax.data.layouts import read_cases
 from medseg_jax.data.phantoms import draw_phantom
-from medseg_jax.models.preprocessing import Letterbox, Stretch
-from medseg_jax.recipes import load_recipe, with_folders
-from medseg_jax.settings import DataSettings, Folder
+from medseg_jax.data.preprocessing import Stretch
+from medseg_jax.data.tfds.builders import OfflineBuilder
+from medseg_jax.models.registry import load_recipe
+from medseg_jax.models.vilmedsam.letterbox import Letterbox
 from tests.medseg_jax.data.scans import SECRET, noise, write_dicom, write_png, write_volume
 from tests.support import shared
 

@@ -4,8 +4,8 @@ from etils import epath
 from PIL import Image
 
 from medseg_jax import UserError
-from medseg_jax.data import images
-from medseg_jax.data.masks import read_mask
+from medseg_jax.data.formats import images
+from medseg_jax.data.formats.masks import read_mask
 from tests.support import shared
 
 GREY = np.random.default_rng(0).integers(0, 256, (20, 30), dtype=np.uint8)

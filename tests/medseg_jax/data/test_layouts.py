@@ -9,10 +9,11 @@ import pytest
 from PIL import Image
 
 from medseg_jax import UserError
-from medseg_jax.data import lookup, tables
+from medseg_jax.config.settings import DataSettings, Folder
+from medseg_jax.data import lookup
+from medseg_jax.data.formats import tables
+from medseg_jax.data.formats.masks import read_mask
 from medseg_jax.data.layouts import read_cases
-from medseg_jax.data.masks import read_mask
-from medseg_jax.settings import DataSettings, Folder
 from tests.medseg_jax.data.scans import noise, write_png
 from tests.support import shared
 

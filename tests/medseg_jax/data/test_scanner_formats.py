@@ -13,14 +13,16 @@ from hypothesis import strategies as st
 from pydicom.data import get_testdata_file
 
 from medseg_jax import UserError
-from medseg_jax.data import nifti, store
-from medseg_jax.data.images import is_image, read_image, read_picture, stem_of
-from medseg_jax.data.intensity import to_8_bits
+from medseg_jax.config.settings import DataSettings, Folder
+from medseg_jax.data import store
+from medseg_jax.data.formats import nifti
+from medseg_jax.data.formats.images import is_image, stem_of
+from medseg_jax.data.formats.intensity import to_8_bits
+from medseg_jax.data.formats.masks import read_mask_file
+from medseg_jax.data.formats.pictures import read_image, read_picture
 from medseg_jax.data.layouts import read_cases
-from medseg_jax.data.masks import read_mask_file
+from medseg_jax.data.preprocessing import Stretch
 from medseg_jax.data.splits import split_for_training
-from medseg_jax.models.preprocessing import Stretch
-from medseg_jax.settings import DataSettings, Folder
 from tests.medseg_jax.data.scans import SECRET, noise, write_dicom, write_png, write_volume
 
 GREY = noise(0, 20, 30)

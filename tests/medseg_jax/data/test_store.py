@@ -14,14 +14,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from medseg_jax import UserError, cache
+from medseg_jax import UserError
 from medseg_jax.data import samples, store
+from medseg_jax.data.augmentation import random_zoom
+from medseg_jax.data.batch import stack
 from medseg_jax.data.case import Case
 from medseg_jax.data.loader import plan_batches, read_batches
+from medseg_jax.data.preprocessing import Stretch
 from medseg_jax.data.splits import split_for_evaluation, split_for_training
-from medseg_jax.models.augment import random_zoom
-from medseg_jax.models.preprocessing import Letterbox, Stretch
-from medseg_jax.models.protocol import stack
+from medseg_jax.models.vilmedsam.letterbox import Letterbox
+from medseg_jax.storage import cache
 
 
 @pytest.fixture

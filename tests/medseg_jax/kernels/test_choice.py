@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from medseg_jax.kernels import choice, trial
-from medseg_jax.kernels.cases import GridAttentionCase, L3Case, Operand, ShiftedWindowsCase
-from medseg_jax.models.protocol import Machine
-from medseg_jax.models.registry import outline_model
-from medseg_jax.recipes import load_recipe
+from medseg_jax.models.model import Machine
+from medseg_jax.models.registry import load_recipe, outline_model
+from medseg_jax.runtime.kernels import choice, trial
+from medseg_jax.runtime.kernels.cases import GridAttentionCase, L3Case, Operand, ShiftedWindowsCase
 from medseg_nn.kernels import KernelRefused
 from medseg_nn.windows import Windows
 

@@ -13,11 +13,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from l3seg_jax import L3SegConfig
 from l3seg_jax.swin import SwinBlock
-from medseg_jax import devices
+from medseg_jax.config.yaml_files import built_in_recipes
+from medseg_jax.models.registry import load_recipe
 from medseg_jax.planning import traffic
 from medseg_jax.planning.cards import CARDS
 from medseg_jax.planning.plan import plan_step
-from medseg_jax.recipes import built_in_recipes, load_recipe
+from medseg_jax.runtime import devices
 from medseg_nn import Adapter, merge, partition, trainable_mask
 from vilmedsam_jax import SAM_VIT_H
 from vilmedsam_jax.sam import SamBlock

@@ -10,7 +10,7 @@ from etils import epath
 from PIL import Image
 
 from medseg_jax.data.phantoms import KINDS, draw_phantom, write_phantoms
-from medseg_jax.segmenter import Segmenter
+from medseg_jax.inference.segmenter import Segmenter
 from medseg_jax.studies.definition import built_in_studies, load_study
 from tests.support import draw_without_compiling
 

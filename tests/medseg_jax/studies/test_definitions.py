@@ -4,10 +4,11 @@ import re
 
 import pytest
 
+from medseg_jax.config.recipes import flatten
+from medseg_jax.config.settings import MODEL_SETTINGS, DataSettings, Folder, Recipe, TrainSettings
 from medseg_jax.data.layouts import read_cases
 from medseg_jax.errors import UserError
-from medseg_jax.recipes import flatten, load_recipe
-from medseg_jax.settings import MODEL_SETTINGS, DataSettings, Folder, Recipe, TrainSettings
+from medseg_jax.models.registry import load_recipe
 from medseg_jax.studies.definition import built_in_studies, load_study
 from medseg_jax.studies.recognition import recognise
 from medseg_jax.studies.settings import Settings, shaping_settings

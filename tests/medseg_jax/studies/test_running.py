@@ -12,8 +12,7 @@ from etils import epath
 from medseg_jax.data.layouts import read_cases
 from medseg_jax.data.phantoms import write_phantoms
 from medseg_jax.errors import UserError
-from medseg_jax.models.registry import build_model
-from medseg_jax.recipes import load_recipe
+from medseg_jax.models.registry import build_model, load_recipe
 from medseg_jax.studies import plan, runner
 from medseg_jax.studies.table import METRICS
 

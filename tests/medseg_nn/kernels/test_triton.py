@@ -10,7 +10,7 @@ import pytest
 
 from l3seg_jax import L3SegConfig
 from l3seg_jax.swin import SwinBlock
-from medseg_jax import devices
+from medseg_jax.runtime import devices
 from medseg_nn import Adapter, L3Dense, attention
 from medseg_nn.attention import GridBias
 from medseg_nn.kernels import KernelRefused

@@ -1,0 +1,1 @@
+"""The keys of a recipe, and when each may change."""

@@ -1,0 +1,157 @@
+"""Cases from a program's own records: mappings or objects with `image`, `mask` and `text`."""
+
+import dataclasses
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeGuard
+
+import numpy as np
+from etils import epath
+from jaxtyping import Bool
+from PIL import Image, ImageOps
+
+from medseg_jax.config.settings import DataSettings
+from medseg_jax.data.case import Case, Sample
+from medseg_jax.data.formats.images import is_volume, read_content, stem_of
+from medseg_jax.data.formats.masks import mask_from_array, read_mask
+from medseg_jax.data.formats.pictures import as_array, as_picture
+from medseg_jax.data.formats.split_names import SPLIT_NAMES
+from medseg_jax.data.formats.tables import clean_prompt
+from medseg_jax.data.layouts.completion import complete
+from medseg_jax.data.options import Options
+from medseg_jax.data.problems import Problems
+from medseg_jax.data.samples import require_size
+from medseg_jax.errors import UserError
+from medseg_jax.storage.files import PathLike, absolute
+from medseg_jax.storage.hashes import fingerprint
+
+# A data folder or table, several of those, or records.
+Data = PathLike | Iterable[Any]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class InMemory:
+    """`fetch` asks the user's sequence again, so one that loads its records lazily is never held whole."""
+
+    fetch: Callable[[], Any]
+    digests: tuple[str, str]
+
+    def read(self, case: Case) -> Sample:
+        record = self.fetch()
+        try:
+            picture = as_picture(field_of(record, "image"), case.window)
+        except UserError as error:
+            raise UserError(f"In {case.image}: {error}") from None
+        mask_name = epath.Path(f"the mask of {case.image}")
+        truth = as_mask(field_of(record, "mask"), mask_name, case.label)
+        require_size(mask_name, truth.shape, case.image, picture.image.size[::-1])
+        return Sample(picture, truth)
+
+
+def is_path(value: object) -> TypeGuard[PathLike]:
+    return isinstance(value, str | os.PathLike)
+
+
+def is_one_image(value: object) -> bool:
+    """And not an array whose first axis counts images. None is only as wide as a colour has channels."""
+    shape: Sequence[int] = getattr(value, "shape", ())
+    return isinstance(value, Image.Image) or len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4))
+
+
+def as_sequence(items: Any, argument: str) -> Sequence[Any]:
+    """Anything with a length and indices stays as it is."""
+    is_iterable = _is_indexed(items) or isinstance(items, Iterable)
+    if isinstance(items, Mapping) or hasattr(items, "columns") or not is_iterable:
+        raise UserError(
+            f"{argument} must be a path or a sequence, such as a list, not {type(items).__name__}."
+        )
+    items = items if _is_indexed(items) else list(items)
+    if not len(items):
+        raise UserError(f"{argument} is empty.")
+    return items
+
+
+def field_of(record: Any, name: str) -> Any:
+    return record.get(name) if isinstance(record, Mapping) else getattr(record, name, None)
+
+
+def is_record(value: Any, field: str) -> bool:
+    return not isinstance(value, np.ndarray) and field_of(value, field) is not None
+
+
+def as_mask(mask: Any, name: epath.Path, label: str | None) -> Bool[np.ndarray, "*slices h w"]:
+    if is_path(mask):
+        return read_mask(absolute(mask), label)
+    upright = ImageOps.exif_transpose(mask) if isinstance(mask, Image.Image) else mask
+    return mask_from_array(as_array(upright, str(name)), name, label)
+
+
+def prompts_of(text: Any, where: str) -> tuple[str, ...]:
+    """From one prompt, several, or None."""
+    texts = [] if text is None else text if isinstance(text, list | tuple | np.ndarray) else [text]
+    if wrong := [each for each in texts if not isinstance(each, str)]:
+        raise UserError(f"{where}: a prompt must be a string, not {wrong[0]!r}.")
+    return tuple(clean_prompt(each, where) for each in texts)
+
+
+def split_of(record: Any, where: str) -> str | None:
+    name = field_of(record, "split")
+    if name is not None and str(name).lower() not in SPLIT_NAMES:
+        raise UserError(f"{where}: the split is {name!r}. Write train, val or test.")
+    return None if name is None else SPLIT_NAMES[str(name).lower()]
+
+
+def patient_of(record: Any) -> str | None:
+    patient = field_of(record, "patient")
+    return None if patient is None or patient != patient else str(patient) or None  # NaN is a blank.
+
+
+def read_records(records: Sequence[Any], settings: DataSettings) -> list[Case]:
+    """Records of two paths are read as a table's rows are."""
+    lock, cases = threading.Lock(), []
+
+    def fetcher(index: int) -> Callable[[], Any]:
+        def fetch() -> Any:
+            with lock:  # A user's sequence need not be thread-safe.
+                return records[index]
+
+        return fetch
+
+    for index in range(len(records)):
+        cases.append(_case_of(records[index], f"record {index}", fetcher(index), settings))
+    options = Options(settings.prompts, settings.label, settings.window, Problems())
+    in_files = [case for case in cases if not case.source]
+    completed = complete(in_files, epath.Path(), options) if in_files else []
+    return completed + [case for case in cases if case.source]
+
+
+def _case_of(record: Any, where: str, fetch: Callable[[], Any], settings: DataSettings) -> Case:
+    image, mask = field_of(record, "image"), field_of(record, "mask")
+    if image is None or mask is None:
+        raise UserError(
+            f"In `data`, {where} has no {'image' if image is None else 'mask'}. Each record is a dictionary "
+            "or an object with image, mask and text, and perhaps split and patient."
+        )
+    text = field_of(record, "text") if settings.text is None else settings.text
+    prompts = tuple(each for each in prompts_of(text, where) if each or settings.text is not None)
+    name = field_of(record, "name")
+    details = (prompts, split_of(record, where), patient_of(record), settings.label)
+    if is_path(image) and is_path(mask):
+        return Case(str(name or stem_of(epath.Path(image))), absolute(image), (absolute(mask),), *details)
+    if is_path(image) and is_volume(epath.Path(image)):
+        raise UserError(f"{image} is a volume, so the mask of {where} must be a NIfTI file too.")
+    digests = _digest(image, where), fingerprint(_digest(mask, where), settings.label, settings.window)
+    source = InMemory(fetch, digests)
+    return Case(str(name or where), epath.Path(where), (), *details, window=settings.window, source=source)
+
+
+def _digest(value: Any, where: str) -> str:
+    if is_path(value):
+        return fingerprint(read_content(absolute(value)))
+    array = as_array(value, f"An image or mask of {where}")
+    return fingerprint(array, array.shape, array.dtype.str)
+
+
+def _is_indexed(items: Any) -> bool:
+    return hasattr(items, "__len__") and hasattr(items, "__getitem__")

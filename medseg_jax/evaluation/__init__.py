@@ -1,0 +1,1 @@
+"""Scoring a model, or any tool's masks."""

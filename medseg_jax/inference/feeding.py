@@ -1,0 +1,41 @@
+"""Batches of a data set for a program's own loop."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from medseg_jax.config.settings import Recipe
+from medseg_jax.data.batch import Batch, Rows
+from medseg_jax.data.folders import list_data, with_data
+from medseg_jax.data.formats.split_names import SPLITS, choose_split_names
+from medseg_jax.data.loader import plan_batches, read_batches
+from medseg_jax.data.records import Data
+from medseg_jax.data.splits import add_seen
+from medseg_jax.data.store import first_prompts, rows_of
+from medseg_jax.errors import UserError
+from medseg_jax.inference.predictor import in_groups
+from medseg_jax.models.examples import load_frozen_parts, require_prompts, training_splits
+from medseg_jax.models.model import Model
+from medseg_jax.runtime.threads import PREFETCH_THREADS, in_threads
+
+
+def feed(
+    model: Model, recipe: Recipe, data: Data, split: str, epochs: int, seen: Mapping[str, list[str]]
+) -> tuple[Iterator[Batch], dict[str, list[str]]]:
+    """The batches, and what the model has `seen` once it has trained on them."""
+    if not isinstance(epochs, int) or epochs < 1:
+        raise UserError(f"epochs cannot be {epochs!r}. Give a whole number from 1.")
+    recipe, records = with_data(recipe, data)
+    splits = training_splits(model, recipe, list_data(recipe.data, records), seen)
+    (name,) = choose_split_names([split], [name for name in SPLITS if splits[name]], "The data")
+    examples, size = splits[name], recipe.train.batch_size
+    require_prompts([example.case for example in examples], model)
+    load_frozen_parts(model, examples)
+    if name == "train":
+        steps = epochs * -(-len(examples) // size)
+        rows: Iterable[Rows] = read_batches(plan_batches(examples, size, recipe.seed, steps))
+    else:
+        rows = (
+            rows_of(group, first_prompts(group)) for _ in range(epochs) for group in in_groups(examples, size)
+        )
+    return in_threads(model.batch, rows, PREFETCH_THREADS), add_seen(
+        seen, splits
+    ) if name == "train" else dict(seen)

@@ -1,0 +1,66 @@
+"""Segmenters from saved models and from recipes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from medseg_jax.config.recipes import flatten, override, override_trained, with_model_of
+from medseg_jax.config.settings import Recipe
+from medseg_jax.inference.predictor import Predictor
+from medseg_jax.inference.segmenter import Segmenter
+from medseg_jax.models.registry import RecipeLike, build_model, load_recipe, read_saved_model
+from medseg_jax.models.saved import SavedModel
+from medseg_jax.runtime.console import say
+from medseg_jax.runtime.failures import user_errors
+from medseg_jax.runtime.process import configure_for_python, tuned_for_work
+from medseg_jax.storage.files import PathLike
+
+
+@user_errors()
+@tuned_for_work()
+def load(run: PathLike, overrides: Mapping[str, Any] | None = None) -> Segmenter:
+    """The best model of a run, or the model in a folder such as `RUN/model-last`.
+
+    Args:
+        overrides: Keys of its recipe that training did not fix, such as where an encoder now lies.
+
+    Example:
+        segmenter = medseg_jax.load("runs/mine", {"model.vision": "/new/place/of/swin"})
+    """
+    configure_for_python()
+    saved = read_saved_model(run)
+    model = build_model(for_use(saved.recipe, overrides or {}), saved)
+    return Segmenter(Predictor(model), saved.folder, saved.seen)
+
+
+@user_errors()
+@tuned_for_work()
+def create(recipe: RecipeLike, overrides: Mapping[str, Any] | None = None) -> Segmenter:
+    """The model that `train` would start from, for a loop of your own.
+
+    Example:
+        segmenter = medseg_jax.create("l3seg-tiny", {"model.rank": 4})
+        variables = segmenter.variables
+    """
+    configure_for_python()
+    settings, start = with_start(load_recipe(recipe, overrides), overrides or {})
+    return Segmenter(Predictor(build_model(settings, start)), seen=start.seen if start else None)
+
+
+def with_start(recipe: Recipe, overrides: Mapping[str, Any]) -> tuple[Recipe, SavedModel | None]:
+    """A model named by `init` brings its own architecture and bases, except for the keys in `overrides`."""
+    if not recipe.init:
+        return recipe, None
+    start = read_saved_model(recipe.init)
+    recipe = with_model_of(recipe, start.recipe, flatten(overrides))
+    say(f"Starting from the model in {start.folder}, with its encoders and architecture.")
+    return recipe, start
+
+
+def for_use(trained: Recipe, overrides: Mapping[str, Any]) -> Recipe:
+    """A `data.window` in the `overrides` replaces the training folders' own."""
+    recipe, keys = override_trained(trained, overrides), flatten(overrides)
+    if "data.window" not in keys or "data.folders" in keys:
+        return recipe
+    return override(
+        recipe, {"data.folders": [f.model_dump() | {"window": None} for f in recipe.data.folders]}
+    )

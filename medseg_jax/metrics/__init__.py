@@ -1,0 +1,1 @@
+"""Overlaps, distances and intervals, from masks alone."""

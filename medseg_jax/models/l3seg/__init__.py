@@ -1,0 +1,1 @@
+"""L³Seg in the application."""

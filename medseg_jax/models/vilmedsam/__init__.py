@@ -1,0 +1,1 @@
+"""Simple-ViLMedSAM in the application."""

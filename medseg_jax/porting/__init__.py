@@ -1,0 +1,1 @@
+"""Converting and exporting whole models."""

@@ -1,0 +1,164 @@
+"""Writing results so that neither a crash nor a spreadsheet can spoil them."""
+
+import contextlib
+import csv
+import io
+import json
+import os
+import posixpath
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from etils import epath
+from etils.epath.backend import fsspec_backend
+
+from medseg_jax.errors import UserError
+
+PathLike = str | os.PathLike[str]
+
+
+def is_local(path: PathLike) -> bool:
+    return "://" not in os.fspath(path)
+
+
+def absolute(path: PathLike) -> epath.Path:
+    return epath.Path(os.path.realpath(os.path.expanduser(path)) if is_local(path) else path)
+
+
+@contextlib.contextmanager
+def naming_errors(path: epath.Path) -> Iterator[None]:
+    """A failed write, as on a full disk, does not say which file it was for."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = str(path) if error.errno else error.filename
+        raise
+
+
+def write_atomically(path: epath.Path, content: bytes | str, durable: bool = False) -> None:
+    """Readers find the old file or the new one, never a part. If `durable`, even after a power cut."""
+    content = content.encode() if isinstance(content, str) else content
+    if not is_local(path):  # An object appears only once its upload is whole.
+        with _uploading(path) as bucket:
+            bucket.pipe_file(os.fspath(path), content)
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with naming_errors(path):
+            partial.write_bytes(content)
+            if durable:
+                with open(partial, "rb+") as file:
+                    os.fsync(file.fileno())
+            partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def move_folder(source: epath.Path, target: epath.Path) -> None:
+    """Within one disk or bucket, to a `target` whose parent need not exist."""
+    if is_local(source):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        source.rename(target)
+    else:  # `rename` insists on the parent, and a flat bucket has no empty folders.
+        _file_system(source).mv(os.fspath(source), os.fspath(target), recursive=True)
+
+
+@contextlib.contextmanager
+def staged_folder(target: epath.Path, last: str | None = None) -> Iterator[epath.Path]:
+    """An empty local folder, whose files reach the missing or empty `target` unless the block fails.
+
+    A bucket cannot show several files at once, so there the one named `last` vouches for the others.
+    """
+    if not is_local(target):
+        with tempfile.TemporaryDirectory(prefix="medseg-") as scratch:
+            yield epath.Path(scratch)
+            with _uploading(target) as bucket:
+                for name in sorted(os.listdir(scratch), key=lambda name: name == last):
+                    bucket.put_file(os.path.join(scratch, name), os.fspath(target / name))
+        return
+    # A folder that exists may be a mount point or someone's working directory, so it is filled, not replaced.
+    parent = target if target.exists() else target.parent
+    folder, is_new_parent = parent / f".incomplete.{uuid.uuid4().hex}", not parent.exists()
+    folder.mkdir(parents=True)
+    try:
+        yield folder
+        if parent == target:
+            for child in sorted(folder.iterdir(), key=lambda child: child.name == last):
+                child.rename(target / child.name)
+        else:
+            folder.rename(target)
+    finally:
+        folder.rmtree(missing_ok=True)
+        if is_new_parent and not any(parent.iterdir()):
+            parent.rmdir()
+
+
+def require_empty(folder: epath.Path) -> None:
+    """What a killed job had staged there does not count."""
+    found = list(folder.iterdir()) if folder.is_dir() else []
+    if folder.is_file() or any(not child.name.startswith(".incomplete.") for child in found):
+        raise UserError(f"{folder} is not empty. Choose a new folder for `out`.")
+
+
+def download(path: epath.Path, local: epath.Path) -> None:
+    _file_system(path).get_file(os.fspath(path), os.fspath(local))
+
+
+def size_of(folder: epath.Path) -> int:
+    """The bytes of all files below it. In a bucket that takes one listing."""
+    return sum(file["size"] for file in _file_system(folder).find(os.fspath(folder), detail=True).values())
+
+
+def versions_in(folder: epath.Path) -> dict[str, str]:
+    """For each of its own files, a token that changes with it. `iterdir` may repeat an old listing."""
+    found = _file_system(folder).find(os.fspath(folder), maxdepth=1, detail=True)
+    return {
+        posixpath.basename(path): f"{file['size']} {file.get('mtime')}"
+        for path, file in sorted(found.items())
+        if not path.endswith("/")  # Some tools mark a folder with an empty object.
+    }
+
+
+@contextlib.contextmanager
+def _uploading(path: epath.Path) -> Iterator[Any]:
+    try:
+        yield _file_system(path)
+    except FileNotFoundError as error:  # Its message is a bare URL.
+        raise UserError(f"The bucket of {path} does not exist. Check its name, or create it.") from error
+
+
+def _file_system(path: epath.Path) -> Any:
+    # The very one that `epath` uses, or the listings that it caches would go stale.
+    return fsspec_backend.fs(path)
+
+
+def write_json(path: epath.Path, content: Any) -> None:
+    write_atomically(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n", durable=True)
+
+
+def read_versioned_json(path: epath.Path, version: int) -> dict[str, Any]:
+    """`version` is the newest that this release knows."""
+    try:
+        content = json.loads(path.read_bytes())
+        found = content["format_version"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged, or was not written by medseg ({error}).") from error
+    if found not in range(1, version + 1):
+        raise UserError(f"{path} has format {found}, and this release reads {version}. Upgrade medseg-jax.")
+    return content
+
+
+def write_csv(path: epath.Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def inert(cell: Any) -> Any:
+        return (
+            f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+        )
+
+    text = io.StringIO()
+    csv.writer(text).writerows([header, *([inert(cell) for cell in row] for row in rows)])
+    write_atomically(path, text.getvalue())

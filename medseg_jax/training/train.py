@@ -1,0 +1,147 @@
+"""From a recipe and data to a finished run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from medseg_jax.config.recipes import flatten
+from medseg_jax.data.augmentation import Augmentation
+from medseg_jax.data.folders import list_data, with_data, with_words
+from medseg_jax.data.records import Data
+from medseg_jax.data.splits import Splits, add_seen
+from medseg_jax.data.store import Example, first_prompts
+from medseg_jax.errors import UserError
+from medseg_jax.evaluation.scoring import Scoring, remarks_of, rows_for_table, summarise_examples
+from medseg_jax.inference.loading import with_start
+from medseg_jax.inference.segmenter import Segmenter
+from medseg_jax.metrics.results import Scores
+from medseg_jax.metrics.tolerance import DEFAULT_TOLERANCE
+from medseg_jax.models.bases import digest_parameters
+from medseg_jax.models.examples import load_frozen_parts, training_splits
+from medseg_jax.models.model import Model
+from medseg_jax.models.registry import RecipeLike, build_model, load_recipe
+from medseg_jax.models.saved import SavedModel
+from medseg_jax.report.page import describe_results, write_report
+from medseg_jax.runtime import cluster, devices
+from medseg_jax.runtime.console import say
+from medseg_jax.runtime.failures import ending_job_on_failure
+from medseg_jax.runtime.process import tuned_for_work
+from medseg_jax.storage.files import PathLike, absolute, write_csv
+from medseg_jax.storage.hashes import fingerprint
+from medseg_jax.training.callbacks import Callback, Callbacks
+from medseg_jax.training.history import read_lines
+from medseg_jax.training.loop import Loop
+from medseg_jax.training.objective import Loss
+from medseg_jax.training.optimizer import Optimizer
+from medseg_jax.training.parts import Parts, settings_for_passed
+from medseg_jax.training.run import Run
+from medseg_jax.training.trainer import accumulation_steps
+
+# Stored runs hash this many of a folder's model settings, blank where unset.
+_HASHED_SETTINGS = 3
+
+
+@ending_job_on_failure()
+@tuned_for_work()
+def train(
+    recipe: RecipeLike,
+    data: Data | None,
+    out: PathLike,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    init: PathLike | None = None,
+    loss: Loss | None = None,
+    augmentation: Augmentation | None = None,
+    optimizer: Optimizer | None = None,
+    on_step: Callback | None = None,
+    on_validation: Callback | None = None,
+) -> Segmenter:
+    """Train a model, or resume its run. Under a cluster's launcher it joins the job's other processes.
+
+    Args:
+        recipe: A built-in name, a YAML file, or a `Model` class or its registered name.
+        data: A folder or a table, or a list of them. Or a sequence of records, each with `image`, `mask` and
+            `text`, and perhaps `split` and `patient`. None takes the recipe's `data.folders`.
+        out: The run's folder.
+        overrides: Keys of the recipe to change.
+        init: A run or a model to start from.
+        loss: A function of logits and masks, in place of the recipe's Dice and cross-entropy.
+        augmentation: A function of a key and a `Batch`, applied after the recipe's.
+        optimizer: An Optax optimiser, or a function that makes one from the recipe's schedule.
+        on_step: Gets each line of `history.jsonl`, a few steps after its step.
+        on_validation: Gets each line of `validation.jsonl`. If it returns True, training ends there.
+
+    Returns:
+        The best model, with its scores in `validation`.
+
+    Example:
+        records = [{"image": image, "mask": mask, "text": "lung"} for image, mask in zip(images, masks)]
+        segmenter = medseg_jax.train("l3seg-tiny", records, "runs/lungs", {"train.epochs": 5})
+    """
+    cluster.join_job()
+    given = {"loss": loss, "augmentation": augmentation, "optimizer": optimizer}
+    passed = {kind: part for kind, part in given.items() if part is not None}
+    changes = settings_for_passed(passed) | flatten(overrides or {}) | ({"init": init} if init else {})
+    settings, records = with_data(load_recipe(recipe, changes), data)
+    settings, start = with_start(settings, changes)
+    run, parts = Run(absolute(out)), Parts.of(settings, passed)
+    cluster.from_leader(lambda: run.check(settings))
+    accumulation_steps(settings.train, devices.data_mesh().size)
+    listings = list_data(settings.data, records)
+    settings = with_words(settings, listings)
+    say(f"Loading the model on {devices.describe_devices()}.")
+    model = build_model(settings, start)
+    splits = training_splits(model, settings, listings, start.seen if start else None)
+    _announce(splits)
+    load_frozen_parts(model, splits["train"] + splits["val"])
+
+    with run.claim(settings, _hashes(model, splits, start) | dict(parts.code)):
+        rows = [(name, e.case.name, e.case.image) for name, examples in splits.items() for e in examples]
+        if cluster.is_leader():
+            write_csv(run.folder / "splits.csv", ("split", "name", "image"), rows)
+        seen = add_seen(start.seen if start else {}, splits)
+        loop = Loop(run, model, parts, splits, seen, Callbacks(on_step, on_validation))
+        loop.train()
+        segmenter = Segmenter(loop.best_predictor(), run.best_model, seen)
+        segmenter.validation = _validate_and_report(segmenter, splits["val"], run)
+    return segmenter
+
+
+def _announce(splits: Splits) -> None:
+    if not splits["train"]:
+        raise UserError("The data has no train split. Mark some rows as train, or give other `data`.")
+    say("Images: " + ", ".join(f"{len(examples)} {name}" for name, examples in splits.items()) + ".")
+    if not splits["val"]:
+        say("With no validation images there is no early stopping, and the last model counts as the best.")
+
+
+def _validate_and_report(segmenter: Segmenter, examples: list[Example], run: Run) -> Scores | None:
+    predictor, scores, sections = segmenter.predictor, None, []
+    if examples:
+        (results,) = Scoring(predictor, examples, [first_prompts(examples)], DEFAULT_TOLERANCE).scores()
+        metrics = summarise_examples(examples, results) | {"remarks": remarks_of(predictor.model, examples)}
+        scores = Scores("Validation, best model", metrics, rows_for_table(examples, results, lambda _: "val"))
+        if cluster.is_leader():
+            sections.append(describe_results(scores.title, scores, predictor, examples, results))
+
+    def write() -> None:
+        curves = read_lines(run.history), read_lines(run.validation)
+        write_report(run.report, run.folder.name, predictor.model.recipe, sections, *curves)
+
+    cluster.from_leader(write)
+    return scores
+
+
+def _hashes(model: Model, splits: Splits, start: SavedModel | None) -> dict[str, str]:
+    """Of the data and weights that shape the result."""
+
+    def request(example: Example) -> tuple[object, ...]:
+        own = tuple(map(dict(example.case.model_settings).get, model.settings.FOLDER_KEYS))
+        return example.case.prompts, own + (None,) * (_HASHED_SETTINGS - len(own))
+
+    used = [splits["train"], splits["val"]]
+    hashes = {
+        "images and masks": fingerprint([[(e.image_digest, e.truth_digest) for e in part] for part in used]),
+        "prompts": fingerprint([list(map(request, part)) for part in used]),
+    }
+    hashes |= {f"model.{key}": digest for key, digest in model.provenance().base_hashes().items()}
+    return hashes | ({"init": digest_parameters(start.variables)} if start else {})
