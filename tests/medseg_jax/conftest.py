@@ -1,10 +1,8 @@
 import pytest
 from etils import epath
 
-from medseg_jax.config.recipes import with_folders
+import medseg_jax
 from medseg_jax.data.phantoms import write_phantoms
-from medseg_jax.models.registry import load_recipe
-from medseg_jax.training.train import train
 
 QUICK = {"train.epochs": 3, "train.batch_size": 8}
 
@@ -26,5 +24,5 @@ def train_command(phantoms):
 def trained_run(tmp_path_factory, phantoms):
     """A finished run of 24 steps. Tests must not change what training wrote."""
     out = tmp_path_factory.mktemp("runs") / "tiny"
-    train(with_folders(load_recipe("l3seg-tiny", QUICK), [str(phantoms)]), out)
+    medseg_jax.train("l3seg-tiny", phantoms, out, QUICK)
     return out
