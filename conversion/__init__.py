@@ -1,12 +1,28 @@
 """PyTorch checkpoints as Flax variables, without PyTorch."""
 
-from conversion.authors import authors_tensors, read_authors_checkpoint
-from conversion.clip_inputs import ClipInputs, clip_inputs
-from conversion.errors import ConversionError, UnknownModelError
-from conversion.families import model_types
-from conversion.pretrained import load_pretrained
-from conversion.tensor_files import read_tensors
+import importlib
+from typing import TYPE_CHECKING, Any
 
+if TYPE_CHECKING:
+    from conversion.authors import authors_tensors, read_authors_checkpoint
+    from conversion.clip_inputs import ClipInputs, clip_inputs
+    from conversion.errors import ConversionError, UnknownModelError
+    from conversion.families import model_types
+    from conversion.pretrained import load_pretrained
+    from conversion.tensor_files import read_tensors
+
+# Each name loads when it is used, so that reading a JSON file need not wait for JAX.
+_MODULES = {
+    "authors_tensors": "authors",
+    "read_authors_checkpoint": "authors",
+    "ClipInputs": "clip_inputs",
+    "clip_inputs": "clip_inputs",
+    "ConversionError": "errors",
+    "UnknownModelError": "errors",
+    "model_types": "families",
+    "load_pretrained": "pretrained",
+    "read_tensors": "tensor_files",
+}
 __all__ = [
     "ClipInputs",
     "ConversionError",
@@ -18,3 +34,9 @@ __all__ = [
     "read_authors_checkpoint",
     "read_tensors",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -12,10 +12,11 @@ from flax.traverse_util import unflatten_dict
 from conversion.configuration import configured_module, family_of, infer_config, parameter_shapes
 from conversion.errors import ConversionError
 from conversion.families import FAMILIES
+from conversion.json_files import read_json
 from conversion.name_table import FlaxNames, NameTable, summarise
 from conversion.recognition import recognise
 from conversion.sources import CONVERTED_DESCRIPTION, CONVERTED_WEIGHTS, Repository
-from conversion.tensor_files import Tensors, open_tensors, read_json
+from conversion.tensor_files import Tensors, open_tensors
 from medseg_nn.masks import Tree
 
 CONVERTED_VERSION, CONVERTED_LAYOUT = 1, "Flax"

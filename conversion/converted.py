@@ -9,6 +9,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from conversion.checkpoint import CONVERTED_VERSION
+from conversion.json_files import write_json
 from conversion.sources import (
     CONVERTED_DESCRIPTION,
     CONVERTED_WEIGHTS,
@@ -17,7 +18,7 @@ from conversion.sources import (
     TOKENIZER_FILES,
     Repository,
 )
-from conversion.tensor_files import write_json, write_tensors
+from conversion.tensor_files import write_tensors
 from medseg_nn.masks import Tree
 
 

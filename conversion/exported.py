@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from conversion.errors import ConversionError
-from conversion.tensor_files import Tensors, open_tensors, read_json, write_json, write_tensors
+from conversion.json_files import read_json, write_json
+from conversion.tensor_files import Tensors, open_tensors, write_tensors
 from conversion.trained import Architecture
 from medseg_nn.masks import Tree
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from conversion.configuration import refuse_unsupported
 from conversion.errors import ConversionError
-from conversion.tensor_files import read_json, shards_of
+from conversion.json_files import read_json
+from conversion.tensor_files import shards_of
 
 OPEN_CLIP_CONFIG, PREPROCESSOR = "open_clip_config.json", "preprocessor_config.json"
 CONVERTED_DESCRIPTION, CONVERTED_WEIGHTS = "conversion.json", "flax_model.safetensors"

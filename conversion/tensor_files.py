@@ -13,6 +13,7 @@ import numpy as np
 import safetensors
 
 from conversion.errors import ConversionError
+from conversion.json_files import read_json
 from conversion.torch_pickle import read_torch_pickle
 
 # A megabyte. Linux caches larger writes in huge pages, which a virtual machine can be slow to supply.
@@ -107,20 +108,3 @@ def shards_of(index: Path) -> list[Path]:
     """The files that an index lists, which always lie beside it."""
     names = set(read_json(index).get("weight_map", {}).values())
     return [index.with_name(Path(name).name) for name in sorted(names)]
-
-
-def read_json(path: Path, version: int | None = None) -> dict[str, Any]:
-    """With a `version`, the file must state it as its `format_version`."""
-    try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ConversionError(f"{path} is not valid JSON ({error}). Fetch it again.") from error
-    if not isinstance(content, dict):
-        raise ConversionError(f"{path} holds no settings. Fetch it again.")
-    if version is not None and (found := content.get("format_version")) != version:
-        raise ConversionError(f"{path} is in format {found}, not {version}. It needs a newer medseg-jax.")
-    return content
-
-
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")

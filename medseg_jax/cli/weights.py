@@ -18,7 +18,7 @@ def convert(
     ] = False,
     overrides: Overrides = None,
 ) -> None:
-    """Turn PyTorch weights into Flax: a Swin, BERT, CLIP or SAM, or a whole segmentation model."""
+    """Turn PyTorch weights into Flax: an image or text encoder, a CLIP, a SAM, or a whole model."""
     from medseg_jax.porting.convert import convert
 
     convert(source, out, revision, verify, parse_overrides(overrides))

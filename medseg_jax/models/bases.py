@@ -21,7 +21,7 @@ RANDOM_TINY = "random-tiny"
 
 
 @dataclasses.dataclass(frozen=True)
-class Base:
+class PretrainedBase:
     """`params` are the pretrained model's, except for those that a saved model has changed."""
 
     module: nn.Module
@@ -55,7 +55,7 @@ class Slot:
             raise self._misfit(source, " or ".join(model_types(type(config))))
         return config
 
-    def load(self, source: str, saved: SavedModel | None) -> Base | None:
+    def load(self, source: str, saved: SavedModel | None) -> PretrainedBase | None:
         """None for random weights. With `saved`, it must be that model's base."""
         key = self.key
         # A model that trained on ready-made maps never met its CLIP, and so records nothing about it.
@@ -83,7 +83,7 @@ class Slot:
                 raise UserError(f"{source} has {name} {found}, but the model was trained with {value}.")
         changed = changed_in(saved, key, variables["params"])
         reference = refer_to(key, record, variables["params"], changed)
-        return Base(module, merge(variables["params"], changed), repository, reference)
+        return PretrainedBase(module, merge(variables["params"], changed), repository, reference)
 
     def _fetch(self, source: str, revision: str | None = None, *, weights: bool = True) -> Repository:
         try:

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from conversion.sources import VOCABULARIES
 from medseg_jax.data.formats.tables import MAX_PROMPT_CHARACTERS
 from medseg_jax.errors import UserError
-from medseg_jax.models.bases import Base
+from medseg_jax.models.bases import PretrainedBase
 from medseg_jax.models.saved import SavedModel
 
 _FILE = "tokenizer.json"
@@ -28,7 +28,7 @@ class PromptTokenizer:
 
     @classmethod
     def of(
-        cls, base: Base | None, saved: SavedModel | None, vocabulary: int, max_length: int
+        cls, base: PretrainedBase | None, saved: SavedModel | None, vocabulary: int, max_length: int
     ) -> "PromptTokenizer":
         published = None
         if base and saved and (saved.folder / _FILE).exists():

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from conversion.trained import Architecture
 from medseg_jax.config.recipes import override
 from medseg_jax.errors import UserError
-from medseg_jax.models.bases import Base
+from medseg_jax.models.bases import PretrainedBase
 from medseg_jax.models.initial import initial_variables
 from medseg_jax.models.l3seg.encoders import SLOTS
 from medseg_jax.models.saved import SavedModel
@@ -27,7 +27,7 @@ class WholeModel(NamedTuple):
 
     architecture: Architecture
     variables: Tree
-    bases: dict[str, Base]
+    bases: dict[str, PretrainedBase]
 
 
 def load_whole_model(saved: SavedModel, overrides: Mapping[str, Any]) -> WholeModel:

@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 
+from conversion.errors import ConversionError
 from medseg_jax.errors import Interrupted, UserError
 from medseg_jax.runtime.wording import for_reader
 
@@ -73,10 +74,9 @@ def _explain(error: Exception) -> str | None:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         place = f" that holds {error.filename}" if error.filename else ""
         return f"The disk{place} is full. What was saved is intact. Free space and try again."
-    kinds = {f"{kind.__module__}.{kind.__name__}" for kind in type(error).__mro__}  # Importing them is slow.
-    if isinstance(error, OSError) or "conversion.errors.ConversionError" in kinds:
+    if isinstance(error, OSError | ConversionError):
         return str(error)
-    if type(error).__module__ == "gcsfs.retry":
+    if type(error).__module__ == "gcsfs.retry":  # By name, here and below, because importing takes seconds.
         return _BUCKET_REFUSED.format(detail=detail)
     # Eager operations report the runtime's errors as ValueError.
     if isinstance(error, ValueError) or type(error).__name__ == "JaxRuntimeError":

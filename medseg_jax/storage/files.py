@@ -3,17 +3,18 @@
 import contextlib
 import csv
 import io
-import json
 import os
 import posixpath
 import tempfile
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from etils import epath
 from etils.epath.backend import fsspec_backend
 
+from conversion.errors import ConversionError
+from conversion.json_files import as_json, read_json
 from medseg_jax.errors import UserError
 
 PathLike = str | os.PathLike[str]
@@ -135,20 +136,15 @@ def _file_system(path: epath.Path) -> Any:
     return fsspec_backend.fs(path)
 
 
-def write_json(path: epath.Path, content: Any) -> None:
-    write_atomically(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n", durable=True)
+def write_json(path: epath.Path, content: Mapping[str, Any]) -> None:
+    write_atomically(path, as_json(content), durable=True)
 
 
-def read_versioned_json(path: epath.Path, version: int) -> dict[str, Any]:
-    """`version` is the newest that this release knows."""
+def read_versioned_json(path: epath.Path, newest_version: int) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
-        found = content["format_version"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged, or was not written by medseg ({error}).") from error
-    if found not in range(1, version + 1):
-        raise UserError(f"{path} has format {found}, and this release reads {version}. Upgrade medseg-jax.")
-    return content
+        return read_json(path, newest_version)
+    except ConversionError as error:
+        raise UserError(str(error)) from error
 
 
 def write_csv(path: epath.Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

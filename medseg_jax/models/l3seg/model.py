@@ -16,7 +16,7 @@ from medseg_jax.data.batch import Batch, Rows
 from medseg_jax.data.case import Case
 from medseg_jax.data.preprocessing import IMAGENET, normalise
 from medseg_jax.errors import UserError
-from medseg_jax.models.bases import Base
+from medseg_jax.models.bases import PretrainedBase
 from medseg_jax.models.cost import cost_summary, count_multiply_adds, variable_outline
 from medseg_jax.models.extras import EncoderDecoder
 from medseg_jax.models.initial import differing_paths, initial_variables
@@ -184,7 +184,9 @@ class L3SegModel(EncoderDecoder):
     def _plain_module(self) -> L3Seg:
         return L3Seg(self.config, encoder=self.own_encoder.module if self.own_encoder else None)
 
-    def _normalisation(self, vision: Base | None, saved: SavedModel | None) -> dict[str, list[float]]:
+    def _normalisation(
+        self, vision: PretrainedBase | None, saved: SavedModel | None
+    ) -> dict[str, list[float]]:
         """The encoder's own mean and deviation."""
         if saved:
             return {name: saved.description["preprocessing"][name] for name in IMAGENET}
