@@ -37,6 +37,8 @@ ROWS = {
     "data": ("commands", "data", {}),
     "commands": ("commands", "train_and_predict", {}),
     "whole-run": ("commands", "whole_run", {}),
+    "python-train": ("commands", "train_from_python", {}),
+    "python-predict": ("commands", "predict_from_python", {}),
     "convert": ("commands", "convert", {}),
 }
 

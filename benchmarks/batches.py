@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from medseg_jax.data.batch import stack
+from medseg_jax.data.batch import Rows, stack
 from medseg_jax.data.phantoms import KINDS, draw_phantom
 from medseg_jax.runtime import cluster
 
@@ -19,4 +19,4 @@ def phantom_batches(model, size, count):
             inputs = model.preprocessing.inputs(image, Image.fromarray(masks[kind]))
             rows.append(({**inputs, "mask": model.preprocessing.target(masks[kind])}, KINDS[kind][0]))
         inputs, prompts = zip(*cluster.own_share(rows), strict=True)
-        yield model.batch(stack(inputs), prompts)
+        yield model.batch(Rows(stack(inputs), prompts))

@@ -17,6 +17,8 @@ MEDSEG = ["-m", "medseg_jax"]
 _LOAD_AND_SAVE = (
     "import sys, transformers as t; t.AutoModel.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2])"
 )
+_TRAIN = "import sys, medseg_jax; medseg_jax.train('l3seg-tiny', *sys.argv[1:], {settings})"
+_PREDICT = "import sys, medseg_jax; list(medseg_jax.load(sys.argv[1]).predict_each(*sys.argv[2:]))"
 
 
 def run(*arguments):
@@ -66,7 +68,7 @@ def show_help(options):
 
 def data(options, images=2000):
     from medseg_jax.config.settings import DataSettings
-    from medseg_jax.data.folders import read_folders
+    from medseg_jax.data.folders import list_data
     from medseg_jax.data.preprocessing import Stretch
     from medseg_jax.data.store import prepare
 
@@ -83,7 +85,7 @@ def data(options, images=2000):
                 images,
                 lambda c=command: run(*MEDSEG, "data", *c, folder / "scans"),
             )
-        (cases,) = read_folders(DataSettings(folders=[str(folder / "scans")]))
+        cases = list_data(DataSettings(folders=[str(folder / "scans")]))[0].cases
         rate("Preparing them for training at 224 pixels", images, lambda: prepare(cases, Stretch(224)))
         rate("Finding them prepared", images, lambda: prepare(cases, Stretch(224)))
 
@@ -120,6 +122,49 @@ def train_and_predict(options, test_images=64):
             shutil.rmtree(folder / "cache")
             measure({f"{title}, cold": lambda c=command: run(*c)}, rounds=1)
             measure({f"{title}, warm": lambda c=command: run(*c)}, options.rounds)
+
+
+def _against_the_command(commands, out, rounds):
+    """Each starts without `out`, and with the caches that an untimed turn has filled."""
+
+    def afresh(command):
+        shutil.rmtree(out, ignore_errors=True)
+        return run(*command)
+
+    for command in commands.values():
+        afresh(command)
+    measure({name: lambda c=command: afresh(c) for name, command in commands.items()}, rounds)
+
+
+def train_from_python(options, epochs=4):
+    """The tiny model, whose steps hide the least of any overhead. The target is within 3% of the command."""
+    with scratch() as folder:
+        scans, out, settings = (
+            folder / "scans",
+            folder / "run",
+            {"train.epochs": epochs, "train.batch_size": 8},
+        )
+        write_phantoms(epath.Path(scans), {"train": 160, "val": 24})
+        flags = ["--data", scans, "--out", out, *(f"--set={key}={value}" for key, value in settings.items())]
+        commands = {
+            f"medseg train, {epochs} epochs of 20 steps": [*MEDSEG, "train", "l3seg-tiny", *flags],
+            "medseg_jax.train": ["-c", _TRAIN.format(settings=settings), scans, out],
+        }
+        _against_the_command(commands, out, options.rounds)
+
+
+def predict_from_python(options, images=512):
+    """The tiny model again. The command also writes the masks and their overlays."""
+    with scratch() as folder:
+        scans, model, out, text = folder / "scans", folder / "run", folder / "masks", "the dark lesion"
+        write_phantoms(epath.Path(scans), {"train": 8, "test": images - 8})
+        run("-c", _TRAIN.format(settings={"train.epochs": 1, "train.batch_size": 8}), scans, model)
+        inputs = model, scans / "images"
+        commands = {
+            f"medseg predict, {images} images": [*MEDSEG, "predict", *inputs, "--out", out, "--text", text],
+            "segmenter.predict_each": ["-c", _PREDICT, *inputs, text],
+        }
+        _against_the_command(commands, out, options.rounds)
 
 
 def convert(options):

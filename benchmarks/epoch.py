@@ -1,33 +1,29 @@
 """An epoch from files against bare steps. They take turns within one run, so that drift hits both alike."""
 
-import logging
 import statistics
 import time
 from unittest import mock
 
 from etils import epath
 
+import medseg_jax
 from benchmarks import l3seg, models
 from benchmarks.commands import scratch, write_random_encoders
 from benchmarks.race import MESH, ON_CPU
 from benchmarks.timing import print_table, timed
-from medseg_jax.config.recipes import with_folders
 from medseg_jax.data.phantoms import write_phantoms
-from medseg_jax.models.registry import load_recipe
 from medseg_jax.training.loop import Loop
 from medseg_jax.training.recorder import StepRecorder
-from medseg_jax.training.train import train
 
 
 def compare(options, turns=13, steps=6 if ON_CPU else 60):
     """On a CPU the epoch has BUSI's 624 training images. It ends with a saved model and a checkpoint."""
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
     contest = l3seg.Contest(None, 224)
     trainer = models.trainer(contest.model, contest.recipe, MESH)
-    batch = contest.model.batch(contest.inputs, contest.prompts)
+    batch = contest.batch()
     float(trainer.step(batch)["loss"])
     files, bare, resumed = [], [], [time.perf_counter()]
-    record, run_loop = StepRecorder.record, Loop._train
+    record, run_loop = StepRecorder.record, Loop._take_steps
 
     def record_and_take_a_turn(recorder, step, metrics):
         record(recorder, step, metrics)
@@ -49,10 +45,9 @@ def compare(options, turns=13, steps=6 if ON_CPU else 60):
     with (
         scratch() as folder,
         mock.patch.object(StepRecorder, "record", record_and_take_a_turn),
-        mock.patch.object(Loop, "_train", run_loop_and_report),
+        mock.patch.object(Loop, "_take_steps", run_loop_and_report),
     ):
         size = contest.recipe.train.batch_size
         write_phantoms(epath.Path(folder / "scans"), {"train": turns * steps * size})
         settings = {"train.batch_size": size, "train.epochs": 1, "data.validation_fraction": 0}
-        recipe = load_recipe("l3seg", settings | write_random_encoders(folder))
-        train(with_folders(recipe, [str(folder / "scans")]), folder / "run")
+        medseg_jax.train("l3seg", folder / "scans", folder / "run", settings | write_random_encoders(folder))

@@ -5,9 +5,7 @@ arguments, the logs, and checkpoints and models of the full size.
 """
 
 import contextlib
-import gc
 import itertools
-import logging
 import time
 from unittest import mock
 
@@ -16,14 +14,14 @@ import numpy as np
 from etils import epath
 from PIL import Image
 
+import medseg_jax
 from benchmarks.commands import scratch, write_random_encoders
 from medseg_jax.config.recipes import with_folders
 from medseg_jax.data.phantoms import write_phantoms
-from medseg_jax.inference.segmenter import Segmenter
+from medseg_jax.inference.predictor import Predictor
 from medseg_jax.models.registry import load_recipe
-from medseg_jax.runtime import process
 from medseg_jax.runtime.console import console
-from medseg_jax.training import loop, train
+from medseg_jax.training import loop
 from medseg_jax.training.checkpoints import Checkpoints
 from medseg_jax.training.trainer import ShardedStep, Trainer
 
@@ -76,20 +74,20 @@ def simulated(device, on_step):
         return dict.fromkeys(("loss", "gradient_norm"), device.queue(STEP_SECONDS, 0.5))
 
     def launch(_, batches):
-        shapes = [batch["image"].shape[:3] for batch in batches]
+        shapes = [batch.image.shape[:3] for batch in batches]
         return [device.queue(FORWARD_SECONDS, np.broadcast_to(np.float32(1), shape)) for shape in shapes]
 
     with (
         mock.patch.object(ShardedStep, "compile", compile_counting),
         mock.patch.object(Trainer, "step", step_and_wait),
-        mock.patch.object(Segmenter, "launch", launch),
+        mock.patch.object(Predictor, "launch", launch),
         mock.patch.object(loop, "summarise", lambda s: summarise(s) | {"dice_pooled": float(next(scores))}),
     ):
         yield
 
 
 def time_run(title, recipe, out):
-    device, starts, run_loop = Device(), [], loop.Loop._train
+    device, starts, run_loop = Device(), [], loop.Loop._take_steps
     epoch_steps, epochs = -(-BUSI["train"] // recipe.train.batch_size), recipe.train.epochs - 1
 
     def note_start():
@@ -101,11 +99,11 @@ def time_run(title, recipe, out):
 
     with (
         simulated(device, note_start),
-        mock.patch.object(loop.Loop, "_train", run_loop_and_stop),
+        mock.patch.object(loop.Loop, "_take_steps", run_loop_and_stop),
         mock.patch.object(Checkpoints, "save", autospec=True, side_effect=Checkpoints.save) as save,
         contextlib.suppress(SystemExit),
     ):
-        train.train(recipe, out)
+        medseg_jax.train(recipe, None, out)
     # The first epoch compiles.
     end, (start, busy_before) = time.perf_counter(), starts[epoch_steps]
     whole, bare = (end - start) / epochs, (device.busy - busy_before) / epochs
@@ -118,9 +116,7 @@ def time_run(title, recipe, out):
 
 def keep_up(options):
     """BUSI's counts, and about its images' size. Every epoch asks for a checkpoint and a model."""
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
     console.quiet = True
-    gc.set_threshold(process._OBJECTS_BETWEEN_COLLECTIONS)  # As the command does.
     with scratch() as folder:
         settings = write_random_encoders(folder) | {"data.validation_fraction": 0}
         for title, splits, epochs in (("Without validation", ["train"], 100), ("With validation", BUSI, 50)):

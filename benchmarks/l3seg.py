@@ -19,8 +19,8 @@ from benchmarks.race import (
 )
 from benchmarks.rehearsal import sized_recipe
 from benchmarks.timing import print_table, take_turns
-from medseg_jax.inference.predictor import Request
-from medseg_jax.inference.segmenter import Segmenter
+from medseg_jax.data.batch import Rows
+from medseg_jax.inference.predictor import Predictor, Request
 from medseg_nn import merge
 
 # 24 tokens, the customary length.
@@ -44,9 +44,12 @@ class Contest:
         self.inputs = {"image": images, "mask": (images[..., 0] > 200).astype(np.uint8)}
         self.prompts = [PROMPT] * count
 
+    def batch(self):
+        return self.model.batch(Rows(self.inputs, self.prompts))
+
     def our_step(self):
         trainer = models.trainer(self.model, self.recipe, MESH)
-        return lambda: float(trainer.step(self.model.batch(self.inputs, self.prompts))["loss"])
+        return lambda: float(trainer.step(self.batch())["loss"])
 
     def peers(self, options, work, train):
         """`work` takes the twin, and a function that gives its logits."""
@@ -83,11 +86,11 @@ class Contest:
 
 def infer(options, batch_size=None, image_size=224):
     contest = Contest(batch_size, image_size, not options.no_kernels)
-    segmenter = Segmenter(contest.model, contest.recipe)
+    predictor = Predictor(contest.model)
     requests = [Request({"image": x}, [PROMPT], *x.shape[:2]) for x in contest.inputs["image"]]
 
     def ours():
-        return [logits for _, (logits,) in segmenter.stream(requests, len(requests))]
+        return [logits for _, (logits,) in predictor.stream(requests, len(requests))]
 
     def peer(_):
         import torch

@@ -1,7 +1,5 @@
 """The application's models at full size, with random weights or with shapes alone. Nothing is downloaded."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +10,7 @@ from medseg_jax.models.l3seg.prompt_encoder import PromptEncoder
 from medseg_jax.models.model import Machine
 from medseg_jax.models.registry import outline_model, this_machine
 from medseg_jax.models.tokenizers import PromptTokenizer
+from medseg_jax.training.objective import weighted_loss
 from medseg_jax.training.optimizer import make_optimizer
 from medseg_jax.training.trainer import Trainer, split_variables
 from medseg_nn import Bert, merge
@@ -28,14 +27,15 @@ def as_the_command_builds(recipe, fill):
 
 def with_weights(recipe, machine, fill):
     """`fill` turns shapes into weights."""
-    model, _, _ = outline_model(recipe, machine)
-    model = dataclasses.replace(model, variables=fill(model.variables))
+    model, _ = outline_model(recipe, machine)
+    model.variables = fill(model.variables)
     if recipe.model.family != "l3seg":
         return model
     bert = Bert(model.module.config.text, model.dtype)
     params = fill(variable_shapes(bert.init, np.zeros((1, 1), np.int32)))["params"]
     tokenizer = PromptTokenizer(None, bert.config.vocabulary, bert.config.max_length)
-    return dataclasses.replace(model, prompts=PromptEncoder(bert, params, tokenizer))
+    model.prompts = PromptEncoder(bert, params, tokenizer)
+    return model
 
 
 def describe_kernels(model):
@@ -49,8 +49,9 @@ def imagined_machine(backend="portable", device_count=1, gigabytes=60):
 
 
 def countable(recipe):
-    """The model and a batch as shapes, with direct convolutions, no kernels and no rematerialised blocks."""
-    return outline_model(override(recipe, {"model.remat": False}), imagined_machine())[:2]
+    """The model as shapes and a batch, with direct convolutions, no kernels and no rematerialised blocks."""
+    model, _ = outline_model(override(recipe, {"model.remat": False}), imagined_machine())
+    return model, model.example_batch(recipe.train.batch_size)
 
 
 def random_weights(shapes):
@@ -68,9 +69,7 @@ def inference_costs(recipe):
     """The multiply-adds of the encoder and of the decoder."""
     model, batch = countable(recipe)
     features = jax.eval_shape(model.encode, model.variables, batch)
-    decoder = count_multiply_adds(
-        lambda *inputs: model.decode(*inputs, False), model.variables, features, batch
-    )
+    decoder = count_multiply_adds(model.decode, model.variables, features, batch)
     return count_multiply_adds(model.encode, model.variables, batch), decoder
 
 
@@ -81,7 +80,7 @@ def step_cost(recipe):
 
     def loss(trainable, statistics, frozen, batch):
         variables = {"params": merge(frozen, trainable), "batch_stats": statistics}
-        return model.loss(model.decode(variables, model.encode(variables, batch), batch, True)[0], batch)
+        return weighted_loss(recipe, {}, model.apply(variables, batch, train=True).logits, batch.mask)
 
     return count_multiply_adds(jax.grad(loss), trainable, statistics, frozen, batch)
 

@@ -20,6 +20,7 @@ from benchmarks.race import (
     race,
 )
 from benchmarks.rehearsal import REHEARSING, sized_recipe
+from medseg_jax.data.batch import Batch
 from medseg_jax.data.preprocessing import IMAGENET
 from medseg_jax.models.cost import count_multiply_adds
 from medseg_jax.models.precision import cast_frozen_kernels
@@ -102,8 +103,8 @@ class Segmentation:
             f"{self.recipe.model.sam}, batch {count}, {side} pixels ({models.describe_kernels(self.model)})"
         )
         rng, self.grid = np.random.default_rng(0), self.model.module.config.grid
-        self.images = rng.integers(0, 256, (count, side, side, 4), np.uint8)
-        self.images[..., 3] = 1
+        self.images = rng.integers(0, 256, (count, side, side, 3), np.uint8)
+        self.valid = np.ones((count, side, side), np.uint8)
         self.maps = rng.random((count, 224, 224), np.float32)
         self.weights = devices.replicate(cast_frozen_kernels(self.model.variables, self.model), MESH)
         self._encode, self._decode = (
@@ -111,7 +112,7 @@ class Segmentation:
         )
 
     def encode(self):
-        return self._encode(self.weights, {"image": self.images})
+        return self._encode(self.weights, Batch(self.images, maps={"valid": self.valid}))
 
     def decode(self, features, maps):
         return self._decode(self.weights, features, maps)
@@ -120,7 +121,7 @@ class Segmentation:
         return 255 * resize_bilinear(maps, (self.grid, self.grid))
 
     def _logits(self, weights, features, maps):
-        return self.model.decode(weights, features, {"map": self.on_grid(maps)}, False)[0]
+        return self.model.decode(weights, features, Batch(maps={"attribution": self.on_grid(maps)})).logits
 
 
 class Peer:
@@ -137,7 +138,7 @@ class Peer:
             block.forward = compile_peer(block.forward)
 
     def encode(self):
-        images = self.torch.from_numpy(self.ours.images).to(PEER_DEVICE)[..., :3]
+        images = self.torch.from_numpy(self.ours.images).to(PEER_DEVICE)
         with peer_precision():
             return self.twin.encode_image(((images / 255 - self.mean) / self.std).permute(0, 3, 1, 2))
 
@@ -207,7 +208,9 @@ def train(options, batch_size=1, image_size=1024):
     ours = Segmentation(options, batch_size, image_size)
     del ours.weights  # The trainer places its own.
     masks = (ours.images[..., 0] > 200).astype(np.uint8)
-    batch = {"image": ours.images, "map": np.asarray(ours.on_grid(ours.maps)), "mask": masks}
+    batch = Batch(
+        ours.images, masks, maps={"valid": ours.valid, "attribution": np.asarray(ours.on_grid(ours.maps))}
+    )
     trainer = models.trainer(ours.model, ours.recipe, MESH)
     candidates = {OURS: lambda: float(trainer.step(batch)["loss"])}
 

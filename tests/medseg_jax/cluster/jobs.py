@@ -10,14 +10,15 @@ import time
 PATIENCE_SECONDS = 300
 
 
-def start(arguments, processes=1, devices=1):
+def start(arguments, processes=1, devices=1, heartbeat_seconds=10):
     """Runs `python *arguments` as a job, with `devices` in each process."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
 
     def environment(index):
-        own = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": devices, "MEDSEG_HEARTBEAT_SECONDS": 10}
+        own = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": devices}
+        own["MEDSEG_HEARTBEAT_SECONDS"] = heartbeat_seconds
         if processes > 1:
             own |= {
                 "JAX_COORDINATOR_ADDRESS": address,

@@ -4,16 +4,15 @@ import os
 import sys
 
 import jax
-from medseg_jax.cli.failures import exit_after
 
+import medseg_jax
 from medseg_jax.runtime import cluster, gpus
+from medseg_jax.runtime.failures import ending_job_on_failure
 
 if __name__ == "__main__":
     gpus._DRIVER, gpus._wants_cuda = sys.argv[1], lambda: True
-    try:
-        cluster.join_job()
-    except Exception as error:
-        exit_after(error)
+    with ending_job_on_failure():
+        medseg_jax.join_job()
     host, visible = (
         os.environ.get("SLURMD_NODENAME", "node1"),
         os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3"),

@@ -81,8 +81,8 @@ class Site:
         return output
 
     def paused(self, start=0):
-        """The IDs of the processes that wait at PAUSE_AT."""
-        return [int(path.name.rpartition("-")[2]) for path in self.folder.glob(f"paused-{start}-*")]
+        """The ID of the process that waits at PAUSE_AT, once there is one."""
+        return next((int(p.name.rpartition("-")[2]) for p in self.folder.glob(f"paused-{start}-*")), None)
 
     def submit(self, script, **variables):
         (self.folder / "job.sh").write_text(script)

@@ -10,11 +10,13 @@ from pathlib import Path
 import pytest
 from etils import epath
 
+import medseg_jax
 from medseg_jax.storage import cache
 from medseg_jax.storage.files import write_atomically
 from tests.medseg_jax.cluster.manual import example, new_bucket_folder
 from tests.medseg_jax.cluster.test_faults import largest_file
-from tests.medseg_jax.runs import assert_same_run, before_step, losses
+from tests.medseg_jax.conftest import QUICK
+from tests.medseg_jax.runs import assert_same_run, losses
 
 pytestmark = pytest.mark.cluster
 
@@ -130,13 +132,14 @@ def test_a_damaged_checkpoint_is_set_aside(medseg, train_command, trained_run, b
     assert_same_run(run, trained_run)
 
 
-def test_the_earlier_of_two_jobs_yields(medseg, train_command, bucket, monkeypatch):
+def test_the_earlier_of_two_jobs_yields(phantoms, bucket):
     def take_over(_):
         list(bucket.iterdir())  # The client may remember this listing.
         write_from_elsewhere(bucket / ".owner", "a later job")
 
-    before_step(monkeypatch, 8, take_over)
-    assert "Another job has taken over" in medseg(*train_command, "--out", bucket, fails=True)
+    # The first validation comes just before the first save.
+    with pytest.raises(medseg_jax.UserError, match="Another job has taken over"):
+        medseg_jax.train("l3seg-tiny", phantoms, bucket, QUICK, on_validation=take_over)
     assert not (bucket / "model").exists()
 
 

@@ -60,7 +60,7 @@ def test_mpirun_in_a_slurm_allocation_goes_by_its_ranks(monkeypatch):
 )
 def test_xla_is_given_no_bucket_for_its_autotuning(variable, folder, given, monkeypatch):
     program = (
-        "from medseg_jax import process; process.configure(); from jax._src import compiler;"
+        "from medseg_jax.runtime import process; process.configure(); from jax._src import compiler;"
         "print(compiler.get_compile_options(1, 1).SerializeAsString())"
     )
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")

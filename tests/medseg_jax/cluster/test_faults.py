@@ -12,12 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from medseg_jax.cli.failures import explain
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import medseg_jax
+from medseg_jax import UserError
 from medseg_jax.models.registry import read_saved_model
-from medseg_jax.training import milestones
-from tests.medseg_jax.runs import assert_same_run, before_step, losses
+from tests.medseg_jax.cluster import one_layer
+from tests.medseg_jax.conftest import QUICK
+from tests.medseg_jax.runs import assert_same_run, losses
 
 
 def largest_file(checkpoint):
@@ -37,14 +39,13 @@ def empty_every_file(checkpoint):
 
 @pytest.mark.parametrize("damage", [flip_a_bit, pytest.param(empty_every_file, marks=pytest.mark.slow)])
 def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(
-    medseg, train_command, trained_run, tmp_path, damage, monkeypatch
+    phantoms, trained_run, tmp_path, damage, capsys
 ):
-    run, said = shutil.copytree(trained_run, tmp_path / "run"), []
-    monkeypatch.setattr("medseg_jax.training.checkpoints.say", said.append)
+    run = shutil.copytree(trained_run, tmp_path / "run")
     damage(run / "checkpoints/24")
-    medseg(*train_command, "--out", run)
+    medseg_jax.train("l3seg-tiny", phantoms, run, QUICK)
     (aside,) = (run / "damaged-checkpoints").iterdir()
-    assert "step 24 is damaged" in said[0] and str(aside) in said[0]
+    assert re.search(f"step 24 is damaged.*{re.escape(str(aside))}", capsys.readouterr().err)
     assert_same_run(run, trained_run)
 
 
@@ -73,36 +74,41 @@ def small_disk(tmp_path):
 @pytest.mark.parametrize(
     ("step", "room"), [(14, 100_000), (16, 0)], ids=["during a checkpoint", "during a model"]
 )
-def test_a_full_disk_loses_nothing(medseg, train_command, trained_run, small_disk, monkeypatch, step, room):
+def test_a_full_disk_loses_nothing(medseg, train_command, phantoms, trained_run, small_disk, step, room):
     run, filler = small_disk / "run", small_disk / "filler"
-    command = [*train_command, f"--set=checkpoint.every_steps={step}", "--out", run]
+    settings = QUICK | {"checkpoint.every_steps": step}
 
-    def fill(_):
-        while not (run / "model/model.json").exists():
-            time.sleep(0.01)
-        filler.write_bytes(bytes(shutil.disk_usage(small_disk).free - room))
+    def fill(line):
+        if line["step"] == 9:
+            while not (run / "model/model.json").exists():
+                time.sleep(0.01)
+            filler.write_bytes(bytes(shutil.disk_usage(small_disk).free - room))
 
-    with monkeypatch.context() as patch:
-        patch.setattr(milestones, "SCORING_STEPS", 1)  # The first epoch is being saved by then.
-        before_step(patch, step, fill)
-        message = medseg(*command, fails=True)
-    assert f"The disk that holds {run}" in message and "is full" in message
+    # A run that a callback may end waits for each validation, so by step 9 the first epoch is being saved.
+    with pytest.raises(UserError, match=f"The disk that holds {re.escape(str(run))}.*is full"):
+        medseg_jax.train("l3seg-tiny", phantoms, run, settings, on_step=fill, on_validation=lambda _: False)
     assert "8" in os.listdir(run / "checkpoints") and read_saved_model(run).variables
     filler.unlink()
-    medseg(*command)
+    medseg(*train_command, f"--set=checkpoint.every_steps={step}", "--out", run)
     assert_same_run(run, trained_run)
 
 
-def test_where_locks_do_not_hold_the_earlier_job_yields(medseg, train_command, tmp_path, monkeypatch):
-    before_step(monkeypatch, 2, lambda _: (tmp_path / ".owner").write_text("a later job") and None)
-    assert "Another job has taken over" in medseg(*train_command, "--out", tmp_path, fails=True)
+def test_where_locks_do_not_hold_the_earlier_job_yields(phantoms, tmp_path):
+    def take_over(line):
+        if line["step"] == 1:
+            (tmp_path / ".owner").write_text("a later job")
+
+    with pytest.raises(UserError, match="Another job has taken over"):
+        medseg_jax.train("l3seg-tiny", phantoms, tmp_path, QUICK, on_step=take_over)
     assert not (tmp_path / "model").exists() and not os.listdir(tmp_path / "checkpoints")
 
 
-def test_running_out_of_memory_names_the_settings_that_help():
-    with pytest.raises(Exception, match="memory") as failure:
+def test_running_out_of_memory_names_the_settings_that_help(tmp_path):
+    def exhaust(_):
         jax.jit(lambda: jnp.zeros((2**25, 2**25)))().block_until_ready()
-    assert re.search("out of memory.*micro_batch_size.*remat.*sharding", explain(failure.value))
+
+    with pytest.raises(UserError, match=r"out of memory.*micro_batch_size.*remat.*sharding"):
+        one_layer.train(tmp_path, on_step=exhaust)
 
 
 def test_a_run_compiles_each_function_once_and_writes_events_and_a_trace(

@@ -24,7 +24,7 @@ def test_a_run_killed_twenty_times_ends_as_if_it_never_was(train_command, traine
     arguments = [*train_command, "--set=checkpoint.every_steps=2", "--out", str(run)]
     # Each attempt is forked from a server that has already done the imports.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["medseg_jax.commands.train", "pytest"])
+    context.set_forkserver_preload(["medseg_jax.training.train", "pytest"])
 
     def unfinished():
         found = [*cache.glob("entries/*/*/.incomplete*"), *run.glob("checkpoints/*-tmp*")]

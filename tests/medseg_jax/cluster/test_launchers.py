@@ -32,12 +32,12 @@ def pair_run(tmp_path_factory, phantoms):
 
 
 def test_a_slurm_job_outlives_its_time_limit_and_a_preemption(site, pair_run):
-    job = site.submit(slurm_script(TINY, site.folder), PAUSE_AT="3 7")
-    site.wait_until(lambda: len(site.paused(0)) == 2, job)
+    job = site.submit(slurm_script(TINY, site.folder), PAUSE_AT="2 6")
+    site.wait_until(lambda: site.paused(0), job)
     site.run(f"scontrol update job {job} TimeLimit=5:00")  # So that Slurm itself sends the warning.
     site.wait_until(lambda: "Stopped and saved" in site.output(job), job)
     site.run(f"scontrol update job {job} TimeLimit=12:00:00")
-    site.wait_until(lambda: len(site.paused(1)) == 2, job)
+    site.wait_until(lambda: site.paused(1), job)
     site.preempt()
 
     assert site.ending(job) == ("COMPLETED", 2), site.output(job)
@@ -49,7 +49,7 @@ def test_a_slurm_job_outlives_its_time_limit_and_a_preemption(site, pair_run):
 @pytest.mark.lengthy
 def test_a_cancelled_slurm_job_saves_and_stays_cancelled(site):
     job = site.submit(slurm_script(TINY, site.folder), PAUSE_AT="3")
-    site.wait_until(lambda: len(site.paused()) == 2, job)
+    site.wait_until(site.paused, job)
     site.run(f"scancel {job}")
     assert site.ending(job) == ("CANCELLED", 0)
     assert os.listdir(site.folder / "runs/mine/checkpoints"), site.output(job)
@@ -65,10 +65,10 @@ def test_a_run_in_a_bucket_is_killed_under_open_mpi_5_and_finished_under_4(site,
     scratch = new_bucket_folder()
     commands = mpirun_commands(f"{TINY} --set checkpoint.every_steps=4", scratch)
     run = epath.Path(scratch, "runs/mine")
-    job = [site.start(commands, PAUSE_AT=str(4 + STEPS_IN_FLIGHT + 2), **with_open_mpi(5))]
+    job = [site.start(commands, PAUSE_AT=str(4 + STEPS_IN_FLIGHT), **with_open_mpi(5))]
     saved = run / "checkpoints/4/commit_success.txt"
-    jobs.wait_until(lambda: len(site.paused()) == 2 and saved.exists(), job)
-    os.kill(site.paused()[0], signal.SIGKILL)
+    jobs.wait_until(lambda: site.paused() and saved.exists(), job)
+    os.kill(site.paused(), signal.SIGKILL)
     jobs.finish(job, 128 + signal.SIGKILL)
 
     assert "Resuming after step 4" in site.run(commands, **with_open_mpi(4))

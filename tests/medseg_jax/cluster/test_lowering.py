@@ -61,7 +61,7 @@ def test_the_step_lowers_with_cudnn():
 
 @pytest.mark.parametrize(("gigabytes", "remat"), [(16, True), (60, False)])
 def test_vit_h_recomputes_its_blocks_only_where_memory_is_short(gigabytes, remat):
-    model, _, _ = outline_model(load_recipe("vilmedsam"), imagined_machine(gigabytes=gigabytes))
+    model, _ = outline_model(load_recipe("vilmedsam"), imagined_machine(gigabytes=gigabytes))
     assert model.module.config.remat == remat
 
 

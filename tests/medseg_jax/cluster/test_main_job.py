@@ -42,7 +42,7 @@ def slurm_run(site, size):
     started = time.monotonic()
     script = slurm_script(_RECIPES[size], site.folder)
     job = site.submit(script, PAUSE_AT=str(_PREEMPTED_AT), HF_HUB_CACHE=HF_HUB_CACHE)
-    site.wait_until(lambda: len(site.paused()) == 2, job)
+    site.wait_until(site.paused, job)
     site.preempt()
     assert site.ending(job) == ("COMPLETED", 1), site.output(job)
     print(site.output(job), f"Slurm took {time.monotonic() - started:.0f} s.")

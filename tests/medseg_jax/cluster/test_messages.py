@@ -11,7 +11,7 @@ pytestmark = pytest.mark.cluster
 _PROGRAM = """
 import json
 import jax
-from medseg_jax import cluster
+from medseg_jax.runtime import cluster
 
 cluster.join_job()
 index = jax.process_index()
