@@ -1,4 +1,4 @@
-"""JSON files of settings, with a `format_version` where they are ours. The application reads its own so too."""
+"""JSON files of settings. Ours, the application's included, state a `format_version`."""
 
 import json
 from collections.abc import Mapping
@@ -17,18 +17,16 @@ def read_json(path: Readable, newest_version: int | None = None) -> dict[str, An
     try:
         content = json.loads(path.read_bytes())
     except ValueError as error:
-        raise ConversionError(
-            f"{path} is damaged: it is not valid JSON ({error}). Fetch it again."
-        ) from error
+        raise ConversionError(f"{path} is not valid JSON ({error}). Fetch it again.") from error
     if not isinstance(content, dict):
-        raise ConversionError(f"{path} is damaged: it holds no settings. Fetch it again.")
+        raise ConversionError(f"{path} holds no settings. Fetch it again.")
     if newest_version is None:
         return content
     if (found := content.get("format_version")) is None:
         raise ConversionError(f"{path} is damaged, or was not written by medseg: it has no format_version.")
     if found not in range(1, newest_version + 1):
         raise ConversionError(
-            f"{path} has format {found}, and this release reads {newest_version}. It needs a newer medseg-jax."
+            f"{path} has format {found}, and this release reads {newest_version}. Upgrade medseg-jax."
         )
     return content
 

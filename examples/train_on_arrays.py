@@ -16,6 +16,5 @@ images, masks = zip(*((r["image"], r["mask"]) for r in records if r["split"] == 
 settings = {"model.image_size": 64, "train.batch_size": 8, "train.epochs": 200, "train.max_steps": 200}
 for name in ("l3seg-tiny", "unet"):
     model = medseg_jax.train(name, records, Path(sys.argv[2]) / name, settings)
-    evaluated = medseg_jax.evaluate(model, records)
     scored = medseg_jax.score(model.predict_each(images, "lung"), masks)
-    print(name, evaluated["dice_mean"], scored["dice_mean"])
+    print(name, medseg_jax.evaluate(model, records)["dice_mean"], scored["dice_mean"])

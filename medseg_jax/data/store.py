@@ -75,12 +75,21 @@ class PackedMask:
 
 
 class Store:
-    """Reads what `PreparedCases` wrote. A small store keeps its examples in memory, once they are read."""
+    """Prepared cases in an entry of the cache, which it fills if need be, and holds while it lives.
 
-    def __init__(self, builder: "PreparedCases", preprocessing: Preprocessing) -> None:
-        self._builder, self._layout = builder, preprocessing.layout()  # It holds the files in the cache.
-        raw = tfds.decode.DeserializeMethod.RAW_BYTES
-        self._records: Sequence[bytes] = builder.as_data_source(_SPLIT, deserialize_method=raw)
+    A small store keeps its examples in memory, once they are read.
+    """
+
+    def __init__(self, entry: epath.Path, cases: Sequence[Case], preprocessing: Preprocessing) -> None:
+        cache.hold(entry, self)
+        # Jobs that start together, as in a sweep, wait for the first one's result.
+        with filelock.FileLock(entry / ".lock") if is_local(entry) else contextlib.nullcontext():
+            builder = PreparedCases(cases, preprocessing, entry)
+            if not builder.is_prepared():
+                builder.write()
+                cache.trim()
+        builder.cases = ()  # TFDS never lets go of a builder.
+        self._records, self._layout = builder.raw_records(_SPLIT, self), preprocessing.layout()
         is_small = _fit_in_memory(len(self._records), preprocessing)
         self._kept: dict[int, tuple[Arrays, PackedMask]] | None = {} if is_small else None
 
@@ -115,8 +124,8 @@ class PreparedCases(OfflineBuilder, skip_registration=True):  # type: ignore[cal
     VERSION = tfds.core.Version("2.1.0")
 
     def __init__(self, cases: Sequence[Case], preprocessing: Preprocessing, data_dir: epath.Path) -> None:
-        self._cases, self._preprocessing = cases, preprocessing
-        super().__init__(cache.hold(data_dir, self))
+        self.cases, self._preprocessing = cases, preprocessing
+        super().__init__(data_dir)
 
     def writer_options(self) -> str:
         is_small = _example_bytes(self._preprocessing) <= _LARGEST_UNCOMPRESSED_BYTES
@@ -134,7 +143,7 @@ class PreparedCases(OfflineBuilder, skip_registration=True):  # type: ignore[cal
         return {_SPLIT: self._generate_examples()}
 
     def _generate_examples(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        for row, (arrays, truth) in enumerate(_prepare_each(self._cases, self._preprocessing)):
+        for row, (arrays, truth) in enumerate(_prepare_each(self.cases, self._preprocessing)):
             shape, spacing = (truth.height, truth.width), np.array(truth.spacing or (), np.float64).tobytes()
             yield row, {"arrays": arrays, "truth": truth.bits, "shape": shape, "spacing": spacing}
 
@@ -168,7 +177,8 @@ def prepare(cases: Sequence[Case], preprocessing: Preprocessing) -> list[Example
         return [Example(case, *digests[row], rows, row) for row, case in enumerate(cases)]
     # The leader goes first. The others then find its result, unless each host has a cache of its own.
     digests = [(image, truth) for image, truth in cluster.from_leader(lambda: digests_of(cases))]
-    open_store = functools.cache(lambda: _open_store(cases, preprocessing, digests))
+    key = fingerprint(_READING_CODE, code_fingerprint(preprocessing, with_own_code=True), digests)
+    open_store = functools.cache(lambda: Store(cache.claim(f"data-{key}"), cases, preprocessing))
     cluster.from_leader(lambda: len(open_store()))
     return [Example(case, *digests[row], open_store(), row) for row, case in enumerate(cases)]
 
@@ -179,17 +189,3 @@ def _fit_in_memory(count: int, preprocessing: Preprocessing) -> bool:
 
 def _example_bytes(preprocessing: Preprocessing) -> int:
     return sum(math.prod(shape) * np.dtype(kind).itemsize for shape, kind in preprocessing.layout().values())
-
-
-def _open_store(
-    cases: Sequence[Case], preprocessing: Preprocessing, digests: Sequence[tuple[str, str]]
-) -> Store:
-    key = fingerprint(_READING_CODE, code_fingerprint(preprocessing, with_own_code=True), digests)
-    folder = cache.claim(f"data-{key}")
-    # Jobs that start together, as in a sweep, wait for the first one's result.
-    with filelock.FileLock(folder / ".lock") if is_local(folder) else contextlib.nullcontext():
-        builder = PreparedCases(cases, preprocessing, folder)
-        if not builder.is_prepared():
-            builder.write()
-            cache.trim()
-    return Store(builder, preprocessing)

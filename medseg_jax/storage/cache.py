@@ -58,14 +58,16 @@ def hold(entry: epath.Path, owner: object) -> epath.Path:
     return entry
 
 
-def local_copy(folder: epath.Path, owner: object) -> epath.Path:
-    """`folder`, or a copy for `owner` if it is in a bucket. The processes of a host download it once."""
+def local_copy(folder: epath.Path, owner: object = None) -> epath.Path:
+    """`folder`, or a copy if it is in a bucket, which any `owner` holds. A host downloads it once."""
     if is_local(folder):
         return folder
     versions = versions_in(folder)
     state = repr([str(folder), versions])
     entry = claim(f"copy-{hashlib.sha256(state.encode()).hexdigest()[:32]}", local_root())
-    copy, partial = hold(entry, owner) / "whole", entry / "partial"
+    if owner is not None:
+        hold(entry, owner)
+    copy, partial = entry / "whole", entry / "partial"
     with filelock.FileLock(entry / ".lock"):
         if not copy.exists():
             partial.mkdir(exist_ok=True)

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow_datasets as tfds
@@ -45,13 +45,11 @@ class OfflineBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  
         with staged_folder(self.data_path, last=constants.DATASET_INFO_FILENAME) as folder:
             self._write_files(folder)
 
-    def as_data_source(self, *arguments: Any, **options: Any) -> Any:
+    def raw_records(self, split: str, reader: object) -> Sequence[bytes]:
         """From a bucket, through a local copy: each record would cost a request, in every epoch."""
-        if is_local(self.data_path):
-            return super().as_data_source(*arguments, **options)
-        return tfds.builder_from_directory(local_copy(self.data_path, self)).as_data_source(
-            *arguments, **options
-        )
+        is_here = is_local(self.data_path)
+        builder = self if is_here else tfds.builder_from_directory(local_copy(self.data_path, reader))
+        return builder.as_data_source(split, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES)
 
     def _write_files(self, folder: epath.Path) -> None:
         generators = self._split_generators(None).items()

@@ -110,7 +110,7 @@ class Record:
 
 
 def read_cases(folder: epath.Path, options: Options) -> list[Case]:
-    files = local_copy(folder, options)
+    files = local_copy(folder)
     try:
         builder = tfds.builder_from_directory(files)
     except Exception as error:  # TFDS has no error of its own for this.
