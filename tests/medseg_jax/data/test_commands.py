@@ -15,7 +15,7 @@ from medseg_jax import UserError, cli
 from medseg_jax.config.recipes import with_folders
 from medseg_jax.config.settings import DataSettings, Folder
 from medseg_jax.data import store
-from medseg_jax.data.folders import read_folders, with_words
+from medseg_jax.data.folders import list_data, with_words
 from medseg_jax.data.layouts import read_cases
 from medseg_jax.data.phantoms import draw_phantom
 from medseg_jax.data.preprocessing import Stretch
@@ -128,7 +128,7 @@ def test_prepared_data_stands_in_for_its_source(medseg, tmp_path, monkeypatch):
     monkeypatch.setenv("MEDSEG_CACHE", str(tmp_path / "cache"))
     assert [contents(read(out), view) for view in views] == expected
     recipe = with_folders(load_recipe("l3seg-tiny"), [str(out)])
-    assert with_words(recipe, read_folders(recipe.data)).data.folders[0].window == (100, 300)
+    assert with_words(recipe, list_data(recipe.data)).data.folders[0].window == (100, 300)
     with pytest.raises(UserError, match="prepared with"):
         read(out, window="0,10")
 

@@ -6,6 +6,7 @@ import zipfile
 import numpy as np
 import openpyxl
 import pytest
+from etils import epath
 from PIL import Image
 
 from medseg_jax import UserError
@@ -295,13 +296,14 @@ def test_lvits_own_sample():
 
 
 def test_a_folder_per_patient_is_listed_once_and_by_its_own_spelling(tmp_path, monkeypatch):
-    names, listed, children = ["A", "a", *map(str, range(20))], [], lookup.children
+    names, listed, kind = ["A", "a", *map(str, range(20))], [], type(epath.Path(tmp_path))
     for name in names:
         write_png(tmp_path / name / "scan.png", noise(0, 2, 2))
-    monkeypatch.setattr(lookup, "children", lambda folder: listed.append(folder) or children(folder))
-    finder = lookup.ImageFinder()
-    assert all(finder.find(f"{n}/scan", tmp_path).samefile(tmp_path / n / "scan.png") for n in names)
-    assert listed.count(tmp_path) == 1
+    iterdir = kind.iterdir
+    monkeypatch.setattr(kind, "iterdir", lambda folder: listed.append(folder) or iterdir(folder))
+    finder, root = lookup.ImageFinder(), epath.Path(tmp_path)
+    assert all(finder.find(f"{n}/scan", root) == root / n / "scan.png" for n in names)
+    assert listed.count(root) == 1
 
 
 def test_images_among_some_of_isics_are_kept(tmp_path):

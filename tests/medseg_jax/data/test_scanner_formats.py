@@ -166,8 +166,9 @@ def test_volumes_are_decoded_once_scaled_as_a_whole_and_kept_in_one_split(tmp_pa
         values[0] = 160
         write_volume(tmp_path / f"images/v{index}.nii.gz", values)
         write_volume(tmp_path / f"masks/v{index}.nii", noise(index, 6, 8, 9) % 3)
-    reads, read_volume = [], nifti.read_volume
-    monkeypatch.setattr(nifti, "read_volume", lambda *arguments: reads.append(1) or read_volume(*arguments))
+    proxy, reads = nibabel.arrayproxy.ArrayProxy, []
+    decode = proxy.__array__
+    monkeypatch.setattr(proxy, "__array__", lambda *arguments: reads.append(1) or decode(*arguments))
     examples = store.prepare(read(tmp_path, label="2"), Stretch(8))
     assert len(reads) == 8 and [e.case.slice for e in examples] == [*range(6)] * 4
     assert (np.asarray(examples[0].picture()) == 10).all()

@@ -14,9 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from medseg_jax import UserError
-from medseg_jax.data import samples, store
-from medseg_jax.data.augmentation import random_zoom
+from medseg_jax import Batch, UserError
+from medseg_jax.data import store
+from medseg_jax.data.augmentation import zoom
 from medseg_jax.data.batch import stack
 from medseg_jax.data.case import Case
 from medseg_jax.data.loader import plan_batches, read_batches
@@ -72,11 +72,11 @@ def test_stacking_gives_what_numpy_would():
 
 def test_only_new_content_or_preprocessing_is_prepared_again(cases, monkeypatch):
     store.prepare(cases, Stretch(8))
-    read, reads = samples.read_picture, []
-    monkeypatch.setattr(samples, "read_picture", lambda *arguments: reads.append(1) or read(*arguments))
+    read, reads = Image.open, []
+    monkeypatch.setattr(Image, "open", lambda *a, **options: reads.append(1) or read(*a, **options))
     store.prepare([dataclasses.replace(case, prompts=("new",)) for case in cases], Stretch(8))
     assert not reads
-    assert store.prepare(cases, Stretch(6))[0].read()[0]["image"].shape == (6, 6, 3)
+    assert store.prepare(cases, Stretch(6))[0].read()[0]["image"].shape == (6, 6, 3) and reads
     Image.new("L", (13, 9), 200).save(cases[0].image)
     assert (store.prepare(cases, Stretch(8))[0].read()[0]["image"] == 200).all()
 
@@ -100,14 +100,14 @@ def test_batches_cover_every_image_and_resume_anywhere(cases):
     batches = list(read_batches(plan_batches(examples, 4, 0, 15)))
     pairs = [
         (int(i), p)
-        for arrays, prompts in batches
-        for i, p in zip(arrays["image"][:, 0, 0, 0], prompts, strict=True)
+        for rows in batches
+        for i, p in zip(rows.arrays["image"][:, 0, 0, 0], rows.prompts, strict=True)
     ]
     passes = [[index for index, _ in pairs[start : start + 10]] for start in range(0, 60, 10)]
     assert all(sorted(order) == list(range(10)) for order in passes) and passes[0] != passes[1]
     assert all(prompt[0] == str(index) for index, prompt in pairs) and {p[1] for _, p in pairs} == {"a", "b"}
-    assert [prompts for _, prompts in read_batches(plan_batches(examples, 4, 0, 15)[7:])] == [
-        p for _, p in batches[7:]
+    assert [rows.prompts for rows in read_batches(plan_batches(examples, 4, 0, 15)[7:])] == [
+        rows.prompts for rows in batches[7:]
     ]
 
 
@@ -158,7 +158,8 @@ def test_zoom_moves_image_and_mask_together_and_leaves_the_rest_exact():
     masks = np.zeros((64, 40, 40), np.uint8)
     masks[:, 8:28, 12:32] = 1
     images = np.repeat(masks[..., None], 3, -1) * 200
-    zoomed, zoomed_masks = random_zoom(jax.random.key(0), images, masks, 0.5, (1.1, 1.2))
+    batch = zoom(jax.random.key(0), Batch(images, masks), 0.5, (1.1, 1.2))
+    zoomed, zoomed_masks = batch.image, batch.mask
     changed = (zoomed != images).any((1, 2, 3))
     assert 20 < changed.sum() < 44
     assert np.mean((zoomed[..., 0] > 100) != zoomed_masks) < 1e-4

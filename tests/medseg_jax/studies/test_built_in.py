@@ -12,7 +12,6 @@ from PIL import Image
 from medseg_jax.data.phantoms import KINDS, draw_phantom, write_phantoms
 from medseg_jax.inference.segmenter import Segmenter
 from medseg_jax.studies.definition import built_in_studies, load_study
-from tests.support import draw_without_compiling
 
 pytestmark = pytest.mark.lengthy
 STEPS = ("--set=seeds=0", "--set=train.max_steps=2", "--set=train.batch_size=2")
@@ -57,8 +56,7 @@ def live_segmenters():
 
 
 @pytest.mark.parametrize("name", built_in_studies())
-def test_a_built_in_study_runs_to_its_table(name, root, medseg, monkeypatch):
-    draw_without_compiling(monkeypatch)
+def test_a_built_in_study_runs_to_its_table(name, root, medseg):
     study, out, family = load_study(name), root / "out", name.partition("-")[0]
     command = ["study", name, "--out", out, f"--set=recipe={family}-tiny", *STEPS, "--data", root / "xray"]
     if family == "vilmedsam":

@@ -5,10 +5,10 @@ import re
 import pytest
 
 from medseg_jax.config.recipes import flatten
-from medseg_jax.config.settings import MODEL_SETTINGS, DataSettings, Folder, Recipe, TrainSettings
+from medseg_jax.config.settings import DataSettings, Folder, Recipe, TrainSettings
 from medseg_jax.data.layouts import read_cases
 from medseg_jax.errors import UserError
-from medseg_jax.models.registry import load_recipe
+from medseg_jax.models.registry import MODELS, load_recipe
 from medseg_jax.studies.definition import built_in_studies, load_study
 from medseg_jax.studies.recognition import recognise
 from medseg_jax.studies.settings import Settings, shaping_settings
@@ -97,7 +97,8 @@ def test_a_key_of_a_later_release_renames_a_run_only_when_it_is_set():
 
 def test_the_defaults_that_a_runs_name_leaves_out_never_change():
     """A changed one would let a stored run pass for a new one. Change the built-in recipes instead."""
-    sections = {"": Recipe, "data": DataSettings, "train": TrainSettings, **MODEL_SETTINGS}
+    sections = {"": Recipe, "data": DataSettings, "train": TrainSettings}
+    sections |= {family: MODELS[family].Settings for family in ("l3seg", "vilmedsam")}
     defaults = flatten({n: {k: f.default for k, f in s.model_fields.items()} for n, s in sections.items()})
     released = {
         ".seed": 0,

@@ -15,9 +15,9 @@ from tests.medseg_jax.data.scans import SECRET, write_dicom, write_png, write_vo
 PROMPT = "the bright lesion"
 
 
-def test_every_kind_of_file_gets_the_models_window_and_one_mask(medseg, trained_run, phantoms, tmp_path):
+def test_every_kind_of_file_gets_the_models_window_and_one_mask(medseg, tiny_run, phantoms, tmp_path):
     model, scans, out = (
-        shutil.copytree(trained_run / "model", tmp_path / "m"),
+        shutil.copytree(tiny_run / "model", tmp_path / "m"),
         tmp_path / "in",
         tmp_path / "o",
     )
@@ -68,11 +68,11 @@ def test_every_kind_of_file_gets_the_models_window_and_one_mask(medseg, trained_
 @pytest.mark.parametrize(
     ("module", "unwanted"),
     [
-        ("predict", "tensorflow_datasets grain pydicom nibabel matplotlib scipy.ndimage"),
-        ("check_data", "jax"),
+        ("inference.predict", "tensorflow_datasets grain pydicom nibabel matplotlib scipy.ndimage"),
+        ("data.checks.check", "jax"),
     ],
 )
 def test_commands_import_only_what_they_need(module, unwanted):
-    code = f"import sys, medseg_jax.commands.{module}; print(*set(sys.argv) & set(sys.modules))"
+    code = f"import sys, medseg_jax.{module}; print(*set(sys.argv) & set(sys.modules))"
     done = subprocess.run([sys.executable, "-c", code, *unwanted.split()], capture_output=True, text=True)
     assert (done.returncode, done.stdout.strip()) == (0, "")

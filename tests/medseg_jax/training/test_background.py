@@ -1,97 +1,152 @@
 """The work that goes on beside the steps. Events set its order, so nothing here depends on speed."""
 
 import errno
+import functools
 import os
 import threading
 import time
 import types
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 
+import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
+from etils.epath import backend
+from fsspec.implementations.memory import MemoryFileSystem
+from tensorboard.summary.writer.record_writer import RecordWriter
 
+import medseg_jax
 from medseg_jax import UserError
-from medseg_jax.data.batch import stack
-from medseg_jax.evaluation import scoring as evaluator
-from medseg_jax.models.l3seg.model import L3SegModel
-from medseg_jax.models.registry import build_model, load_recipe
-from medseg_jax.runtime import cluster
+from medseg_jax.data.batch import Rows, stack
+from medseg_jax.data.preprocessing import Stretch
+from medseg_jax.models.registry import load_recipe, this_machine
+from medseg_jax.models.vilmedsam.model import ViLMedSAMModel
 from medseg_jax.runtime.threads import hand_over
-from medseg_jax.storage import array_cache
 from medseg_jax.storage.array_cache import ArrayCache
-from medseg_jax.training import loop
-from medseg_jax.training.checkpoints import Checkpoints, EarlyStopping
-from medseg_jax.training.journal import RunJournal
+from medseg_jax.training.checkpoints import EarlyStopping
 from medseg_jax.training.milestones import SCORING_STEPS, Milestone, Milestones
 from medseg_jax.training.recorder import STEPS_IN_FLIGHT, StepRecorder
 from medseg_jax.training.saver import Saver, Snapshot
-from tests.medseg_jax.runs import assert_same_run, before_step
+from tests.medseg_jax import tiny
+from tests.medseg_jax.runs import assert_same_run
 
+pytestmark = pytest.mark.usefixtures("without_charts")
 PATIENCE_SECONDS = 120
+# A run records its model's code with all that it refers to, but does not look inside one of these.
+CURRENT = types.SimpleNamespace(watch=None)
 
 
-def precede(monkeypatch, owner, name, action):
-    function = getattr(owner, name)
+class Watch:
+    """Counts the steps that have begun, and from the first on, runs an action before each kind of work."""
 
-    def preceded(*arguments):
-        action()
-        return function(*arguments)
+    def __init__(self):
+        self.steps, self.actions = 0, {}
+        self.begun = {step: threading.Event() for step in range(1, 25)}
 
-    monkeypatch.setattr(owner, name, preceded)
+    def begin_step(self):
+        self.steps += 1
+        self.before("step")
+        self.begun[self.steps].set()
+
+    def before(self, work):
+        if self.steps and work in self.actions:
+            self.actions[work]()
+
+
+class WatchedStretch(Stretch):
+    def restore(self, *arguments):
+        CURRENT.watch.before("scoring")
+        return super().restore(*arguments)
+
+
+class Watched(tiny.Tiny):
+    @functools.cached_property
+    def preprocessing(self):
+        return WatchedStretch(self.settings.image_size)
+
+    def apply(self, variables, batch, *, train=False, key=None):
+        if train:
+            jax.debug.callback(CURRENT.watch.begin_step)
+        return super().apply(variables, batch, train=train, key=key)
+
+    def batch(self, rows):
+        CURRENT.watch.before("batching")
+        return super().batch(rows)
+
+    def provenance(self, load_all=False):
+        CURRENT.watch.before("saving a model")
+        return super().provenance(load_all)
+
+
+@pytest.fixture
+def watch(monkeypatch):
+    """Over the `Watched` model, and over the libraries that write logs and checkpoints."""
+
+    def precede(owner, name, work):
+        def preceded(*arguments, **options):
+            watch.before(work)
+            return function(*arguments, **options)
+
+        function = getattr(owner, name)
+        monkeypatch.setattr(owner, name, preceded)
+
+    CURRENT.watch = watch = Watch()
+    precede(RecordWriter, "write", "logging")
+    precede(ocp.CheckpointManager, "save", "checkpointing")
+    return watch
+
+
+@pytest.fixture
+def train(phantoms, tmp_path):
+    return functools.partial(medseg_jax.train, Watched, phantoms, tmp_path, tiny.SETTINGS)
 
 
 def wait_for(event):
     assert event.wait(PATIENCE_SECONDS)
 
 
-def test_steps_wait_for_no_log_score_or_checkpoint_and_build_no_batch(
-    medseg, train_command, trained_run, tmp_path, monkeypatch
-):
-    begun, batch_threads = {step: threading.Event() for step in (1, 4, 12, 24)}, set()
-    for step, event in begun.items():
-        before_step(monkeypatch, step, lambda _, event=event: event.set())
-    precede(monkeypatch, RunJournal, "step", lambda: wait_for(begun[4]))
-    precede(monkeypatch, evaluator, "measure", lambda: wait_for(begun[12]))
-    precede(monkeypatch, Checkpoints, "save", lambda: wait_for(begun[24]))
-
+def test_steps_wait_for_no_log_score_or_checkpoint_and_build_no_batch(train, watch, tiny_run, tmp_path):
     def note_thread():
-        if begun[1].is_set() and not begun[24].is_set():
+        if watch.steps < 24:
             batch_threads.add(threading.current_thread())
 
-    precede(monkeypatch, L3SegModel, "batch", note_thread)
-    medseg(*train_command, "--out", tmp_path)
+    batch_threads, waits = set(), {"logging": 4, "scoring": 12, "checkpointing": 24}
+    watch.actions = {work: functools.partial(wait_for, watch.begun[step]) for work, step in waits.items()}
+    watch.actions["batching"] = note_thread
+    train()
     assert batch_threads and threading.current_thread() not in batch_threads
-    assert_same_run(tmp_path, trained_run)
-    assert set(os.listdir(tmp_path / "checkpoints")) == set(os.listdir(trained_run / "checkpoints"))
+    assert_same_run(tmp_path, tiny_run)
+    assert set(os.listdir(tmp_path / "checkpoints")) == set(os.listdir(tiny_run / "checkpoints"))
 
 
-@pytest.mark.parametrize(
-    ("owner", "name"), [(L3SegModel, "batch"), (RunJournal, "step"), (evaluator, "measure")]
-)
-def test_a_failure_in_a_thread_ends_the_run(medseg, train_command, tmp_path, monkeypatch, owner, name):
+@pytest.mark.parametrize("work", ["batching", "logging", "scoring"])
+def test_a_failure_in_a_thread_ends_the_run(train, watch, tmp_path, work):
     def fail():
         raise UserError("It broke.")
 
-    before_step(monkeypatch, 2, lambda _: precede(monkeypatch, owner, name, fail))
-    assert "It broke." in medseg(*train_command, "--out", tmp_path, fails=True)
+    watch.actions[work] = fail
+    with pytest.raises(UserError, match="It broke"):
+        train()
     assert not (tmp_path / "model-last").exists()
 
 
 def test_a_best_model_that_did_not_follow_its_checkpoint_is_written_on_resuming(
-    medseg, train_command, trained_run, tmp_path, monkeypatch
+    train, watch, tiny_run, tmp_path
 ):
     def fail():
         raise OSError(errno.ENOSPC, "No space left on device", str(tmp_path))
 
-    with monkeypatch.context() as patch:
-        precede(patch, loop, "save_model", fail)
-        assert "is full" in medseg(*train_command, "--out", tmp_path, fails=True)
+    watch.actions["saving a model"] = fail
+    with pytest.raises(UserError, match="is full"):
+        train()
     assert len(os.listdir(tmp_path / "checkpoints")) == 1 and not (tmp_path / "model").exists()
-    found = []
-    before_step(monkeypatch, 1, lambda _: found.append((tmp_path / "model/model.json").exists()))
-    medseg(*train_command, "--out", tmp_path)
-    assert found == [True]
-    assert_same_run(tmp_path, trained_run)
+    found, watch.steps = [], 0
+    watch.actions = {"step": lambda: found.append((tmp_path / "model/model.json").exists())}
+    train()
+    assert found[0]
+    assert_same_run(tmp_path, tiny_run)
 
 
 def test_a_slow_disk_skips_only_snapshots_that_would_be_deleted():
@@ -140,7 +195,8 @@ def test_only_two_long_steps_are_queued_so_that_a_signal_need_not_wait_for_more(
 
 @pytest.mark.parametrize("is_quick", [True, False])
 def test_processes_conclude_at_the_same_steps_however_quick_their_threads_are(monkeypatch, is_quick):
-    monkeypatch.setattr(cluster, "is_shared", lambda: True)
+    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr("jax._src.distributed.global_state.num_processes", 2)
     recorder = types.SimpleNamespace(logged_step=99 * is_quick, wait=lambda _: None)
     scoring, concluded = types.SimpleNamespace(is_done=lambda: is_quick), {}
     milestones = Milestones(recorder, lambda milestone: concluded.update({milestone.step: step}))
@@ -172,32 +228,29 @@ def test_threads_that_want_one_array_compute_it_once(tmp_path, monkeypatch):
     assert sorted(computed) == [0, 1]
 
 
-def test_a_buckets_maps_are_fetched_side_by_side_and_only_once(tmp_path, monkeypatch):
-    monkeypatch.setenv("MEDSEG_CACHE", str(tmp_path))
+@pytest.mark.skipif(bool(find_spec("tensorflow")), reason="with TensorFlow, epath would pass the stand-in by")
+def test_a_buckets_maps_are_fetched_side_by_side_and_only_once(monkeypatch):
+    class Bucket(MemoryFileSystem):
+        def _open(self, path, mode="rb", *arguments, **options):
+            if together and path.endswith(".npy") and "r" in mode:
+                reads.append(together.wait(PATIENCE_SECONDS))
+            return super()._open(path, mode, *arguments, **options)
+
+    together, reads = None, []
+    monkeypatch.setattr(backend.fsspec_backend, "fs", lambda _: Bucket())
+    monkeypatch.setenv("MEDSEG_CACHE", "gs://in-memory/cache")
     recipe, rng = load_recipe("vilmedsam-tiny", {"model.attribution": "rollout"}), np.random.default_rng(0)
-    model = build_model(recipe)
+    model = ViLMedSAMModel(recipe, this_machine(recipe))
     shapes = model.preprocessing.layout()
-    rows = [
+    items = [
         {name: rng.integers(1, 255, shape).astype(dtype) for name, (shape, dtype) in shapes.items()}
         | {"given_map": np.full(shapes["given_map"][0], np.nan)}
         for _ in range(4)
     ]
-    expected = model.batch(stack(rows), ["lung"] * 4)["map"]
+    rows = Rows(stack(items), ["lung"] * 4)
+    expected = model.batch(rows).maps["attribution"]
 
-    monkeypatch.setattr(array_cache, "is_local", lambda _: False)
-    model, together, reads = build_model(recipe), threading.Barrier(4), []
-    precede(
-        monkeypatch, ArrayCache, "_read_or_compute", lambda: reads.append(together.wait(PATIENCE_SECONDS))
-    )
+    model, together = ViLMedSAMModel(recipe, this_machine(recipe)), threading.Barrier(4)
     for _ in range(2):
-        np.testing.assert_array_equal(model.batch(stack(rows), ["lung"] * 4)["map"], expected)
+        np.testing.assert_array_equal(model.batch(rows).maps["attribution"], expected)
     assert len(reads) == 4
-
-
-def test_threads_get_their_own_prompts_features():
-    recipe, prompts = load_recipe("l3seg-tiny"), [f"lesion number {index}" for index in range(16)]
-    alone, shared = (build_model(recipe).prompts for _ in range(2))
-    expected = np.concatenate([alone([prompt])[0] for prompt in prompts])
-    with ThreadPoolExecutor(8) as pool:
-        found = np.concatenate(list(pool.map(lambda prompt: shared([prompt])[0], prompts * 20)))
-    np.testing.assert_array_equal(found, np.tile(expected, (20, 1, 1)))

@@ -26,7 +26,7 @@ def m2ib(precision):
 
 def rollout(precision):
     attributor = Attributor(load_recipe("vilmedsam-tiny", {"model.precision": precision}))
-    attributor.expect(["lung"])
+    attributor.prepare_prompts(["lung"])
     return lambda: attributor._rollout(SQUARE)
 
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import huggingface_hub
+import jax
 import numpy as np
 import pytest
 import torch
@@ -15,7 +16,6 @@ import medseg_jax
 from conversion.twins.l3seg import L3SegTwin
 from medseg_jax.models.bases import digest_parameters
 from medseg_jax.models.tokenizers import load_tokenizer
-from medseg_nn import merge
 from tests import repositories
 from tests.support import relative_error, shared
 
@@ -31,7 +31,7 @@ def test_a_run_on_local_encoders(medseg, phantoms, tmp_path):
     medseg("train", "l3seg-tiny", "--data", phantoms, "--out", run, *settings)
 
     moved, path = text.rename(tmp_path / "moved"), phantoms / "images/test_000.png"
-    with pytest.raises(medseg_jax.UserError, match=r"--set model.text="):
+    with pytest.raises(medseg_jax.UserError, match=r"`model.text="):
         medseg_jax.load(run)
     with pytest.raises(medseg_jax.UserError, match="does not have the weights"):
         medseg_jax.load(run, {"model.text": repositories.write_small_distilbert(tmp_path / "other", seed=1)})
@@ -39,9 +39,7 @@ def test_a_run_on_local_encoders(medseg, phantoms, tmp_path):
 
     # From the file and the prompt to the logits, in PyTorch.
     model, image = segmenter.model, Image.open(path).convert("RGB").resize((64, 64), Image.Resampling.BICUBIC)
-    twin = L3SegTwin.from_flax(
-        model.module.config, merge(model.variables, {"params": {"text": model.prompts.params}})
-    )
+    twin = L3SegTwin.from_flax(model.module.config, jax.device_get(segmenter.variables))
     pixels = (torch.tensor(np.array(image)) / 255 - torch.tensor([0.1, 0.2, 0.3])) / torch.tensor(
         [0.5, 0.6, 0.7]
     )

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from PIL import Image
 from transformers.models.sam.image_processing_pil_sam import SamImageProcessorPil
 
-from medseg_jax.data.augmentation import random_flips
+from medseg_jax import Batch
+from medseg_jax.data.augmentation import flips_and_turns
 from medseg_jax.data.preprocessing import IMAGENET
 from medseg_jax.models.registry import load_recipe
 from medseg_jax.models.vilmedsam.letterbox import Letterbox, box_in_square, clip_square
@@ -20,8 +21,8 @@ def noise(height, width):
     return Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
 
 
-def normalised(image):
-    return (image[..., :3] / 255 - IMAGENET["mean"]) / IMAGENET["std"] * image[..., 3:]
+def normalised(arrays):
+    return (arrays["image"] / 255 - IMAGENET["mean"]) / IMAGENET["std"] * arrays["valid"][..., None]
 
 
 @given(sides, sides)
@@ -29,11 +30,12 @@ def test_images_reach_sam_as_its_own_processor_prepares_them(height, width):
     image = noise(height, width)
     processor = SamImageProcessorPil(size={"longest_edge": 128}, pad_size={"height": 128, "width": 128})
     expected = processor(image, return_tensors="np")["pixel_values"][0].transpose(1, 2, 0)
-    assert relative_error(normalised(Letterbox(128, 16, False).inputs(image, None)["image"]), expected) < 1e-6
+    assert relative_error(normalised(Letterbox(128, 16, False).inputs(image, None)), expected) < 1e-6
 
 
 def test_the_authors_way_reverses_colours_and_normalises_the_padding():
-    pixels = Letterbox(32, 16, True).inputs(Image.new("RGB", (64, 32), (255, 0, 0)), None)["image"]
+    arrays = Letterbox(32, 16, True).inputs(Image.new("RGB", (64, 32), (255, 0, 0)), None)
+    pixels = np.dstack([arrays["image"], arrays["valid"]])
     assert pixels[0, 0].tolist() == [0, 0, 255, 1] and pixels[-1, 0].tolist() == [0, 0, 0, 1]
 
 
@@ -65,9 +67,10 @@ def test_a_map_of_clips_square_lands_on_the_same_pixels_as_the_image(height, wid
 def test_flips_cover_all_eight_symmetries_and_move_every_array_alike():
     maps = np.broadcast_to(np.arange(4).reshape(2, 2), (200, 2, 2))
     images = maps.repeat(3, 1).repeat(3, 2)[..., None]
-    turned_images, turned_maps = random_flips(jax.random.key(0), images, maps)
-    np.testing.assert_array_equal(turned_images[:, ::3, ::3, 0], turned_maps)
-    assert len(np.unique(turned_maps, axis=0)) == 8
+    turned = flips_and_turns(jax.random.key(0), Batch(images, images[..., 0] == 1, maps={"own": maps}))
+    np.testing.assert_array_equal(turned.image[:, ::3, ::3, 0], turned.maps["own"])
+    np.testing.assert_array_equal(turned.mask, turned.image[..., 0] == 1)
+    assert len(np.unique(turned.maps["own"], axis=0)) == 8
 
 
 def test_the_supplements_schedules():

@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+from typing import Annotated
 
 import nibabel
 import numpy as np
@@ -13,13 +14,13 @@ from PIL import Image
 
 import medseg_jax
 from medseg_jax.data.preprocessing import Stretch
-from medseg_jax.evaluation.evaluate import Job, _recipe_for
 from medseg_jax.evaluation.scoring import _scaled
-from medseg_jax.models.registry import load_recipe
 from medseg_jax.models.vilmedsam.letterbox import Letterbox
+from tests.medseg_jax import tiny
 from tests.medseg_jax.data.scans import SECRET, write_dicom, write_png
 from tests.support import shared
 
+pytestmark = pytest.mark.usefixtures("without_charts")
 PROMPT = "the bright lesion"
 
 
@@ -70,12 +71,10 @@ def test_a_stray_picture_does_not_hide_a_data_sets_fault(medseg, tmp_path):
     assert "b.png has no mask" in medseg("score", masks, masks.parent, "--out", tmp_path / "out", fails=True)
 
 
-def test_predict_then_score_equals_eval(medseg, trained_run, phantoms, tmp_path):
+def test_predict_then_score_equals_eval(medseg, tiny_run, phantoms, tmp_path):
     images = sorted(phantoms.glob("images/test*"))
-    medseg(
-        "predict", trained_run, *images, "--prompts", phantoms / "prompts.csv", "--out", tmp_path / "masks"
-    )
-    medseg("eval", trained_run, "--data", phantoms, "--tolerance", 1, "--out", tmp_path / "eval")
+    medseg("predict", tiny_run, *images, "--prompts", phantoms / "prompts.csv", "--out", tmp_path / "masks")
+    medseg("eval", tiny_run, "--data", phantoms, "--tolerance", 1, "--out", tmp_path / "eval")
     medseg("score", tmp_path / "masks", phantoms, "--tolerance", 1, "--out", tmp_path / "score")
     assert_same_results(tmp_path / "eval", tmp_path / "score")
     metrics, _ = results(tmp_path / "score")
@@ -95,7 +94,7 @@ def test_a_shift_along_each_axis_of_a_volume_has_its_length(medseg, tmp_path, ax
     assert "mine.nii" in medseg(*command, fails=True)
 
 
-def test_eval_at_the_models_size_and_without_named_images(medseg, trained_run, phantoms, tmp_path):
+def test_eval_at_the_models_size_and_without_named_images(medseg, tiny_run, phantoms, tmp_path):
     for kind in ("images", "masks"):
         paths = sorted(phantoms.glob(f"{kind}/test*"))[:9]
         save(
@@ -103,7 +102,7 @@ def test_eval_at_the_models_size_and_without_named_images(medseg, trained_run, p
         )
     command = [
         "eval",
-        trained_run,
+        tiny_run,
         "--data",
         tmp_path,
         f"--set=data.text={PROMPT}",
@@ -116,26 +115,24 @@ def test_eval_at_the_models_size_and_without_named_images(medseg, trained_run, p
     small = Image.open(tmp_path / "images/test_000.png").resize((64, 64), Image.Resampling.BICUBIC)
     truth = Image.open(tmp_path / "masks/test_000.png").resize((64, 64), 0)
     assert int(rows["test_000"]["true_pixels"]) == np.count_nonzero(truth)
-    assert (
-        int(rows["test_000"]["predicted_pixels"]) == medseg_jax.load(trained_run).predict(small, PROMPT).sum()
-    )
+    assert int(rows["test_000"]["predicted_pixels"]) == medseg_jax.load(tiny_run).predict(small, PROMPT).sum()
     assert "--exclude typo" in medseg(*command, "--exclude", "typo", fails=True)
     assert "Did you mean model" in medseg(*command, "--resolution", "models", fails=True)
 
 
-def test_eval_can_leave_out_near_duplicates_of_training_images(medseg, trained_run, phantoms, tmp_path):
+def test_eval_can_leave_out_near_duplicates_of_training_images(medseg, tiny_run, phantoms, tmp_path):
     data = shutil.copytree(phantoms, tmp_path / "data")
     brighter = Image.open(data / "images/train_007.png").point(lambda value: min(value + 9, 255))
     brighter.save(data / "images/test_002.png")
-    medseg("eval", trained_run, "--data", data, "--without-duplicates", "--out", tmp_path)
+    medseg("eval", tiny_run, "--data", data, "--without-duplicates", "--out", tmp_path)
     metrics, rows = results(tmp_path)
     assert metrics["left_out"] == ["test_002"] and len(rows) == 10 and "test_002" not in rows
 
 
 def test_dicom_is_scored_by_patient_in_millimetres_and_with_a_chosen_window(
-    medseg, trained_run, phantoms, tmp_path
+    medseg, tiny_run, phantoms, tmp_path
 ):
-    model, data = shutil.copytree(trained_run / "model", tmp_path / "model"), tmp_path / "data"
+    model, data = shutil.copytree(tiny_run / "model", tmp_path / "model"), tmp_path / "data"
     description = json.loads((model / "model.json").read_bytes())
     description["recipe"]["data"]["folders"].append({"path": str(tmp_path / "ct"), "window": [40, 400]})
     (model / "model.json").write_text(json.dumps(description))
@@ -173,10 +170,16 @@ def test_a_published_layouts_word_for_its_label_is_not_asked_of_predictions(meds
     assert results(tmp_path)[0]["dice_mean"] == 1
 
 
-def test_moving_the_text_encoder_keeps_a_folders_word():
-    trained = load_recipe("l3seg-tiny", {"data.folders": [{"path": "scans", "text": "cyst"}]})
-    for key, word in (("model.text", "cyst"), ("data.text", None)):
-        assert _recipe_for(trained, Job("scans", overrides={key: "other"})).data.folders[0].text == word
+def test_moving_the_text_encoder_keeps_a_folders_word(phantoms, tmp_path):
+    class WithEncoder(tiny.Tiny):
+        class Settings(tiny.Tiny.Settings):
+            text: Annotated[str, medseg_jax.Role.LOCATION] = "here"
+
+    segmenter = medseg_jax.create(WithEncoder, {"data.folders": [{"path": str(phantoms), "text": "cyst"}]})
+    segmenter.save(segmenter.variables, tmp_path)
+    for key, word in (("model.text", "cyst"), ("data.text", "other")):
+        scores = medseg_jax.evaluate(tmp_path, phantoms, overrides={key: "other"})
+        assert {row["prompt"] for row in scores.per_image} == {word}
 
 
 def test_spacing_follows_the_resizing():
@@ -255,7 +258,7 @@ def test_score_needs_no_jax(phantoms, tmp_path):
     assert results(tmp_path)[0]["n"] == 11
 
 
-def test_volumes_are_scored_whole_and_in_millimetres(medseg, trained_run, phantoms, tmp_path):
+def test_volumes_are_scored_whole_and_in_millimetres(medseg, tiny_run, phantoms, tmp_path):
     affine = np.diag([0.5, 0.8, 3, 1])
     for kind in ("images", "masks"):
         (tmp_path / "data" / kind).mkdir(parents=True)
@@ -266,8 +269,8 @@ def test_volumes_are_scored_whole_and_in_millimetres(medseg, trained_run, phanto
                 tmp_path / f"data/{kind}/{name}.nii.gz",
             )
     data, text = tmp_path / "data", f"--set=data.text={PROMPT}"
-    medseg("eval", trained_run, "--data", data, text, "--out", tmp_path / "eval")
-    medseg("predict", trained_run, data / "images", "--text", PROMPT, "--out", tmp_path / "masks")
+    medseg("eval", tiny_run, "--data", data, text, "--out", tmp_path / "eval")
+    medseg("predict", tiny_run, data / "images", "--text", PROMPT, "--out", tmp_path / "masks")
     for masks in (data, data / "masks"):
         medseg("score", tmp_path / "masks", masks, "--out", tmp_path / "score")
         assert_same_results(tmp_path / "eval", tmp_path / "score")

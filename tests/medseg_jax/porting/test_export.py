@@ -11,20 +11,19 @@ import jax
 import numpy as np
 import pytest
 import torch
-from etils import epath
 from PIL import Image
 
 import medseg_jax
 from conversion import read_tensors
 from conversion.twins.exported import load_exported
-from medseg_jax.models.registry import build_model, load_recipe, read_saved_model, save_model
+from medseg_jax.models.registry import build_model, load_recipe, read_saved_model
 from medseg_jax.porting.whole_model import load_whole_model
-from medseg_nn import partition
+from medseg_nn import merge, partition
 from tests import repositories
 from tests.conversion.support import FIXTURES, assert_parity
 from tests.support import randomised
 
-MANUAL = (Path(__file__).parents[2] / "docs/conversion.md").read_text("utf-8")
+MANUAL = (Path(__file__).parents[3] / "docs/conversion.md").read_text("utf-8")
 PROMPT = "the dark lesion"
 ONLY_JAX = """
 import sys
@@ -51,12 +50,12 @@ def logits_by_the_manual(heading):
 
 def saved_with_random_training(folder, name, settings):
     """Training would leave the adapters too near zero for a fault in them to show."""
-    recipe = load_recipe(name, {f"model.{key}": str(value) for key, value in settings.items()})
-    model = build_model(recipe)
-    trainable, _ = partition(model.variables["params"], model.trainable_mask())
-    trained = randomised({"params": trainable, "batch_stats": model.variables["batch_stats"]})
-    model.expect([PROMPT] if "sam" in settings else [])
-    save_model(epath.Path(folder), model, recipe, trained, {"train": ["an image"], "val": []})
+    segmenter = medseg_jax.create(name, {f"model.{key}": str(value) for key, value in settings.items()})
+    segmenter.model.prepare_prompts([PROMPT] if "sam" in settings else [])  # Which loads CLIP.
+    variables = segmenter.variables
+    trainable, _ = partition(variables["params"], segmenter.trainable_mask(variables["params"]))
+    trained = randomised({"params": trainable, "batch_stats": variables["batch_stats"]})
+    segmenter.save(merge(variables, trained), folder)
     return folder
 
 
@@ -133,8 +132,9 @@ def test_vilmedsam_in_pytorch_and_back(medseg, vilmedsam, scan, options):
     (attribution := scan.convert("L")).save("maps/scan.png")
 
     def logits(folder):
-        segmenter = medseg_jax.load(folder)
-        return next(segmenter.stream([segmenter.request(scan, [""], attribution=attribution)], 1))[1][0]
+        predictor = medseg_jax.load(folder).predictor
+        request = predictor.request(scan, [""], attribution=attribution)
+        return predictor.restore(*next(predictor.stream([request], 1)))[0]
 
     medseg("export", vilmedsam, "--to", "pytorch", "--out", "exported", *options)
     medseg("convert", "exported", "--out", "back")
@@ -189,10 +189,8 @@ def test_converted_encoders_stand_in_for_their_sources(medseg, l3seg):
         medseg("convert", l3seg.parent / name, "--out", name)
     converted = {"model.vision": "swin", "model.text": "bert"}
     original = medseg_jax.load(l3seg).model
-    assert (
-        medseg_jax.load(l3seg, converted).model.bases["vision"]["sha256"]
-        == original.bases["vision"]["sha256"]
-    )
+    hashes = medseg_jax.load(l3seg, converted).model.provenance().base_hashes()
+    assert hashes["vision"] == original.provenance().base_hashes()["vision"]
 
     fresh = build_model(
         load_recipe("l3seg-tiny", converted | {"model.projection": "lora", "model.image_size": 32})

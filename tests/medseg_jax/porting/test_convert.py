@@ -192,7 +192,7 @@ def test_only_verify_needs_pytorch(distilbert, tmp_path):
 import contextlib, sys
 sys.modules["torch"] = None
 from medseg_jax import cli
-import medseg_jax.commands.export
+import medseg_jax.porting.export
 for option in (["--verify"], []):
     with contextlib.suppress(SystemExit):
         cli.run(sys.argv[1:] + option)
