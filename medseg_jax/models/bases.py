@@ -10,6 +10,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from conversion import ConversionError, UnknownModelError, model_types
+from conversion.checkpoint import describe
 from conversion.pretrained import build_module, load_repository
 from conversion.sources import DownloadError, Repository, fetch
 from medseg_jax.errors import UserError
@@ -48,12 +49,14 @@ class Slot:
         if source in self.published:
             return self.published[source]
         try:
-            config = build_module(self._fetch(source, weights=False)).config
+            repository = self._fetch(source, weights=False)
         except UnknownModelError as error:
             raise self._misfit(source, error.model_type) from None
-        if not isinstance(config, self.fits):
-            raise self._misfit(source, " or ".join(model_types(type(config))))
-        return config
+        # Where no type is stated, the shapes of the weights tell it.
+        found = repository.config().get("model_type") or describe(repository)[1]["model_type"]
+        if found not in model_types(*self.fits):
+            raise self._misfit(source, found)
+        return build_module(repository).config
 
     def load(self, source: str, saved: SavedModel | None) -> PretrainedBase | None:
         """None for random weights. With `saved`, it must be that model's base."""

@@ -19,7 +19,6 @@ from medseg_jax import UserError
 from tests.medseg_jax.library.support import SCANS, discs, lines, losses, train
 
 ONE_STEP = {"train.max_steps": 1, "train.batch_size": 16, "train.weight_decay": 0}
-VIT = dict.fromkeys(("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size"), 4)
 
 
 def kernel_of(segmenter):
@@ -174,7 +173,7 @@ def test_the_command_takes_plugins_and_a_saved_model_imports_nothing(medseg, pha
     [
         ("vision", {"model_type": "resnet"}, "dinov2, dinov2_with_registers, swin, swinv2, vit."),
         ("text", {"model_type": "gpt2"}, "bert, distilbert, roberta, xlm-roberta."),
-        ("text", {"model_type": "vit", **VIT}, "bert, distilbert, roberta, xlm-roberta."),
+        ("text", {"model_type": "vit"}, "bert, distilbert, roberta, xlm-roberta."),
     ],
 )
 def test_an_encoder_that_does_not_fit_is_refused_before_any_weights_download(
