@@ -201,10 +201,8 @@ def test_the_search_ranks_its_grid_on_the_validation_split(medseg, phantoms, tmp
     settings = ["--set=model.clip=random-tiny", "--set=model.beta=1"]
     printed = medseg("attribute", phantoms, "--search", *settings, "--out", tmp_path)
     rows = np.loadtxt(tmp_path / "search.csv", delimiter=",", skiprows=1)
-    assert (
-        len(rows) == 6 and len(cached_maps(tmp_path / "cache")) == 6 * 8
+    assert len(rows) == 6 and len(cached_maps(tmp_path / "cache")) == 6 * 8
     assert (np.diff(rows[:, 3]) <= 0).all()
-    )
     assert f"model.sigma={rows[0, 1]} --set model.layer={rows[0, 2]:.0f}" in printed
 
 
