@@ -36,10 +36,13 @@ class Registry(Generic[T]):
         return iter(self._entries)
 
     def __getitem__(self, name: str) -> T:
+        self.require(name)
+        return self._entries[name]
+
+    def require(self, name: str) -> None:
         if name not in self._entries:
             raise UserError(
                 f"No {self._kind} is called {name}. {suggest(name, dict.fromkeys([*self._reserved, *self]))} "
                 f"For one of your own, first run its medseg_jax.register_{self._kind}, or name that file in "
                 "MEDSEG_PLUGINS."
             )
-        return self._entries[name]

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -45,6 +45,7 @@ class InMemory:
             raise UserError(f"In {case.image}: {error}") from None
         mask_name = epath.Path(f"the mask of {case.image}")
         truth = as_mask(field_of(record, "mask"), mask_name, case.label)
+        truth = truth[0] if truth.shape[:-2] == (1,) else truth  # PyTorch's masks have a channel first.
         require_size(mask_name, truth.shape, case.image, picture.image.size[::-1])
         return Sample(picture, truth)
 
@@ -54,9 +55,23 @@ def is_path(value: object) -> TypeGuard[PathLike]:
 
 
 def is_one_image(value: object) -> bool:
-    """And not an array whose first axis counts images. None is only as wide as a colour has channels."""
-    shape: Sequence[int] = getattr(value, "shape", ())
+    """As against many: a third axis as short as a colour's is taken for channels."""
+    shape: Sequence[int] = getattr(value, "shape", ()) if hasattr(value, "dtype") else ()
     return isinstance(value, Image.Image) or len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4))
+
+
+def each_of(items: Any) -> Iterator[Any]:
+    """By index where there is a length, as PyTorch's data sets expect.
+
+    An iterator's arrays are copied, since it may fill one buffer again and again.
+    """
+    if _is_indexed(items):
+        return (items[index] for index in range(len(items)))
+    return (item.copy() if isinstance(item, np.ndarray) else item for item in items)
+
+
+def name_given(record: Any, otherwise: str) -> str:
+    return otherwise if (name := field_of(record, "name")) is None else str(name)
 
 
 def as_sequence(items: Any, argument: str) -> Sequence[Any]:
@@ -66,7 +81,7 @@ def as_sequence(items: Any, argument: str) -> Sequence[Any]:
         raise UserError(
             f"{argument} must be a path or a sequence, such as a list, not {type(items).__name__}."
         )
-    items = items if _is_indexed(items) else list(items)
+    items = items if _is_indexed(items) else list(each_of(items))
     if not len(items):
         raise UserError(f"{argument} is empty.")
     return items
@@ -135,15 +150,18 @@ def _case_of(record: Any, where: str, fetch: Callable[[], Any], settings: DataSe
         )
     text = field_of(record, "text") if settings.text is None else settings.text
     prompts = tuple(each for each in prompts_of(text, where) if each or settings.text is not None)
-    name = field_of(record, "name")
     details = (prompts, split_of(record, where), patient_of(record), settings.label)
     if is_path(image) and is_path(mask):
-        return Case(str(name or stem_of(epath.Path(image))), absolute(image), (absolute(mask),), *details)
+        return Case(
+            name_given(record, stem_of(epath.Path(image))), absolute(image), (absolute(mask),), *details
+        )
     if is_path(image) and is_volume(epath.Path(image)):
         raise UserError(f"{image} is a volume, so the mask of {where} must be a NIfTI file too.")
     digests = _digest(image, where), fingerprint(_digest(mask, where), settings.label, settings.window)
     source = InMemory(fetch, digests)
-    return Case(str(name or where), epath.Path(where), (), *details, window=settings.window, source=source)
+    return Case(
+        name_given(record, where), epath.Path(where), (), *details, window=settings.window, source=source
+    )
 
 
 def _digest(value: Any, where: str) -> str:

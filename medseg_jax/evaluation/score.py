@@ -102,7 +102,7 @@ def score(
         pairs, remarks, absent = _pair_by_name(truths, absolute(predictions), names[1], missing)
     else:
         pairs, remarks, absent = (
-            _pair_by_position(truths, _one_each(predictions, "`predictions`"), splits),
+            _pair_by_position(found, truths, _one_each(predictions, "`predictions`"), splits),
             [],
             [],
         )
@@ -166,16 +166,17 @@ def _in_splits(
 
 
 def _pair_by_position(
-    truths: Sequence[Truth], predictions: Sequence[Any], splits: Sequence[str]
+    every: Sequence[Truth], truths: Sequence[Truth], predictions: Sequence[Any], splits: Sequence[str]
 ) -> list[Pair]:
-    if len(predictions) != len(truths):
+    """The `predictions` are those of the chosen `truths`, or of `every` split."""
+    predicted = every if len(predictions) == len(every) else truths
+    if len(predictions) != len(predicted):
         within = f" in {' and '.join(splits)}" if splits else ""
         raise UserError(
             f"There are {len(predictions)} predictions for {len(truths)} masks{within}. Give one each."
         )
-    return [
-        (truth, ListedMask(predictions[index], f"prediction {index}")) for index, truth in enumerate(truths)
-    ]
+    chosen = [(index, truth) for index, truth in enumerate(predicted) if not splits or truth.split in splits]
+    return [(truth, ListedMask(predictions[index], f"prediction {index}")) for index, truth in chosen]
 
 
 def _pair_by_name(

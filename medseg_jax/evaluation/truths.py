@@ -18,7 +18,7 @@ from medseg_jax.data.formats.pictures import as_picture, read_image
 from medseg_jax.data.layouts import read_cases
 from medseg_jax.data.layouts.folders import MASK_FOLDERS
 from medseg_jax.data.lookup import child, children
-from medseg_jax.data.records import as_mask, field_of, is_path, is_record, patient_of, split_of
+from medseg_jax.data.records import as_mask, field_of, is_path, is_record, name_given, patient_of, split_of
 from medseg_jax.data.samples import map_samples, picture_of
 from medseg_jax.data.volumes import name_of, subject_of, volumes_of
 from medseg_jax.errors import UserError
@@ -76,7 +76,7 @@ def listed_truths(items: Sequence[Any], settings: DataSettings) -> list[Truth]:
         source, named = name_of_first(mask), epath.Path(image) if is_path(image) else name_of_first(mask)
         is_flat = image is not None and not is_volume(named)
         return Truth(
-            str(field_of(record, "name") or stem_of(named)),
+            name_given(record, stem_of(named)),
             source,
             names_of(named),
             functools.partial(read_union, mask, settings.label, source),

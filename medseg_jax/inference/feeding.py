@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
+import numpy as np
+
 from medseg_jax.config.settings import Recipe
 from medseg_jax.data.batch import Batch, Rows
 from medseg_jax.data.folders import list_data, with_data
@@ -18,10 +20,16 @@ from medseg_jax.runtime.threads import PREFETCH_THREADS, in_threads
 
 
 def feed(
-    model: Model, recipe: Recipe, data: Data, split: str, epochs: int, seen: Mapping[str, list[str]]
+    model: Model,
+    recipe: Recipe,
+    data: Data,
+    split: str,
+    epochs: int,
+    seen: Mapping[str, list[str]],
+    shuffles: Iterator[int],
 ) -> tuple[Iterator[Batch], dict[str, list[str]]]:
-    """The batches, and what the model has `seen` once it has trained on them."""
-    if not isinstance(epochs, int) or epochs < 1:
+    """The batches, and what the model has `seen` after training on them. `shuffles` numbers the orders."""
+    if not isinstance(epochs, int | np.integer) or epochs < 1:
         raise UserError(f"epochs cannot be {epochs!r}. Give a whole number from 1.")
     recipe, records = with_data(recipe, data)
     splits = training_splits(model, recipe, list_data(recipe.data, records), seen)
@@ -29,13 +37,11 @@ def feed(
     examples, size = splits[name], recipe.train.batch_size
     require_prompts([example.case for example in examples], model)
     load_frozen_parts(model, examples)
+    rows: Iterable[Rows]
     if name == "train":
-        steps = epochs * -(-len(examples) // size)
-        rows: Iterable[Rows] = read_batches(plan_batches(examples, size, recipe.seed, steps))
+        steps, seen = epochs * -(-len(examples) // size), add_seen(seen, splits)
+        rows = read_batches(plan_batches(examples, size, recipe.seed + next(shuffles), steps))
     else:
-        rows = (
-            rows_of(group, first_prompts(group)) for _ in range(epochs) for group in in_groups(examples, size)
-        )
-    return in_threads(model.batch, rows, PREFETCH_THREADS), add_seen(
-        seen, splits
-    ) if name == "train" else dict(seen)
+        groups = (group for _ in range(epochs) for group in in_groups(examples, size))
+        rows = (rows_of(group, first_prompts(group)) for group in groups)
+    return in_threads(model.batch, rows, PREFETCH_THREADS), dict(seen)

@@ -14,7 +14,7 @@ from medseg_jax.models.registry import save_model
 from medseg_jax.models.saved import DESCRIPTION
 from medseg_jax.runtime import cluster
 from medseg_jax.storage.files import require_empty, staged_folder
-from medseg_nn.masks import Tree
+from medseg_nn.masks import Tree, merge
 
 
 def save_variables(
@@ -27,6 +27,9 @@ def save_variables(
         raise UserError(
             "The variables must be a dictionary with params and any batch_stats, as segmenter.variables is."
         )
+    # An encoder that was loaded only after the variables were taken stays as it is.
+    absent = {key: tree for key, tree in provenance.frozen_encoders.items() if key not in variables["params"]}
+    variables = merge({"params": absent}, variables)
     if differing := differing_paths(variables, own):
         raise UserError(
             f"These variables differ from the model's at {differing[0]}: it is missing, extra or of another "

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from etils import epath
+from flax.errors import InvalidRngError
 from jaxtyping import Bool, Float
 
 from medseg_jax.config.recipes import override
@@ -19,7 +20,16 @@ from medseg_jax.data.formats.images import array_to_rgb, is_volume
 from medseg_jax.data.formats.intensity import UNDECIDED, Window, to_8_bits
 from medseg_jax.data.formats.pictures import ImageLike, as_picture
 from medseg_jax.data.outputs import list_images
-from medseg_jax.data.records import Data, as_sequence, field_of, is_one_image, is_path, is_record, prompts_of
+from medseg_jax.data.records import (
+    Data,
+    as_sequence,
+    each_of,
+    field_of,
+    is_one_image,
+    is_path,
+    is_record,
+    prompts_of,
+)
 from medseg_jax.errors import UserError
 from medseg_jax.inference.predictor import Predictor, Request
 from medseg_jax.inference.saving import save_variables
@@ -58,7 +68,7 @@ class Segmenter:
         self.recipe = with_shared_window(self.model.recipe)
         self.seen = dict(seen or {"train": [], "val": []})
         self.validation: Scores | None = None
-        self._seen_in_batches = self.seen
+        self._seen_in_batches, self._shuffles = self.seen, itertools.count()
 
     def predict(self, image: ImageLike, text: Prompts = None) -> Bool[np.ndarray, "*texts h w"]:
         """The mask of what `text` describes, at the image's own size; for a list of texts, one each.
@@ -110,7 +120,7 @@ class Segmenter:
                     f"There are {count} images and {len(texts)} texts. Give one for all, or one each."
                 )
             self.model.prepare_prompts(p for own in texts for p in self._prompts(own)[0] if self._reads_text)
-        return self._masks(_paired(items, texts), self.predictor.batch_size(count))
+        return self._masks(_paired(items, texts, self.recipe.data.text), self.predictor.batch_size(count))
 
     @property
     def module(self) -> Any:
@@ -139,7 +149,10 @@ class Segmenter:
         Example:
             logits, batch_stats, auxiliary = segmenter.apply(variables, batch, train=True, key=key)
         """
-        return in_precision(self.model.dtype, self.model.apply)(variables, batch, train=train, key=key)
+        try:
+            return in_precision(self.model.dtype, self.model.apply)(variables, batch, train=train, key=key)
+        except InvalidRngError as error:
+            raise UserError("This model has dropout, so training needs a key.") from error
 
     @user_errors()
     def batches(
@@ -147,7 +160,8 @@ class Segmenter:
     ) -> Iterator[Batch]:
         """Yield batches of NumPy arrays, split and ordered as for `train`, and not augmented.
 
-        Training batches are shuffled and full. Those of `val` and `test` are in order, and the last is short.
+        Training batches are full, and each call shuffles them anew. Those of `val` and `test` are in order,
+        and the last is short.
 
         Example:
             for batch in segmenter.batches("scans", 8, epochs=10):
@@ -156,7 +170,9 @@ class Segmenter:
         from medseg_jax.inference.feeding import feed  # TFDS and Grain take a second to import.
 
         recipe = override(self.recipe, {"train.batch_size": batch_size} if batch_size is not None else {})
-        batches, self._seen_in_batches = feed(self.model, recipe, data, split, epochs, self._seen_in_batches)
+        batches, self._seen_in_batches = feed(
+            self.model, recipe, data, split, epochs, self._seen_in_batches, self._shuffles
+        )
         return batches
 
     @user_errors()
@@ -249,14 +265,19 @@ def _many_images(images: Any) -> Iterable[Any]:
     return images if isinstance(images, Iterator | list | tuple) else as_sequence(images, "`images`")
 
 
-def _paired(items: Iterable[Any], texts: Iterable[Any]) -> Iterator[tuple[ImageLike, Prompts]]:
-    texts = iter(texts)
-    for item in items:
-        text: Any = next(texts, ...)
+def _paired(
+    items: Iterable[Any], texts: Iterable[Any], data_text: str | None
+) -> Iterator[tuple[ImageLike, Prompts]]:
+    """A model's `data_text` takes the place of a record's own, as in `evaluate`."""
+    remaining = iter(texts)
+    for item in each_of(items):
+        text: Any = next(remaining, ...)
         if text is ...:
             raise UserError("There are more images than texts. Give one for all, or one each.")
         if is_record(item, "image"):
-            wordings = prompts_of(field_of(item, "text"), "text") if text is None else ()
-            item, text = field_of(item, "image"), wordings[0] if wordings else text
-        # A generator may fill one buffer again while the last image still waits for its thread.
-        yield item.copy() if isinstance(item, np.ndarray) and isinstance(items, Iterator) else item, text
+            if text is None and data_text is None:
+                text = next(iter(prompts_of(field_of(item, "text"), "text")), None)
+            item = field_of(item, "image")
+        yield item, text
+    if isinstance(texts, list) and next(remaining, ...) is not ...:
+        raise UserError("There are more texts than images. Give one for all, or one each.")

@@ -19,11 +19,11 @@ from medseg_jax.data.batch import Arrays, Batch, Rows
 from medseg_jax.data.case import Case
 from medseg_jax.data.preprocessing import IMAGENET, Preprocessing, Stretch, normalise
 from medseg_jax.errors import UserError
-from medseg_jax.models.initial import initial_variables, train_argument
+from medseg_jax.models.initial import differing_paths, initial_variables, shapes_of_variables, train_argument
 from medseg_jax.models.saved import Provenance, SavedModel
 from medseg_jax.runtime.kernels.cases import KernelCases
 from medseg_nn.kernels import Backends
-from medseg_nn.masks import Tree
+from medseg_nn.masks import Tree, merge
 
 
 class Machine(NamedTuple):
@@ -131,11 +131,25 @@ class Model(abc.ABC):
         }
         return self.batch(Rows(arrays, [""] * size))
 
+    def pretrained(self) -> Tree:
+        """Variables to start from, in place of drawn ones. They may be a part; a saved model holds them."""
+        return {}
+
     def load(self, saved: SavedModel | None) -> None:
         """Set `variables`: those of `saved`, or else new ones."""
-        self.variables = initial_variables(
-            self.module, self.inputs(self.example_batch(1)), {}, self.recipe.seed, saved
+        example, given = (
+            self.inputs(self.example_batch(1)),
+            {} if saved else jax.device_get(self.pretrained()),
         )
+        if given and (
+            strange := differing_paths(
+                merge(shapes := shapes_of_variables(self.module, example), given), shapes
+            )
+        ):
+            raise UserError(
+                f"The pretrained {strange[0]} is not among the module's variables, or has another shape."
+            )
+        self.variables = initial_variables(self.module, example, given, self.recipe.seed, saved)
 
     def provenance(self, load_all: bool = False) -> Provenance:
         """What a saved model needs beside its recipe and `variables`. `load_all` includes lazy parts."""

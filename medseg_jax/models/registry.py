@@ -1,5 +1,6 @@
 """The only place that turns a family's name into code: for recipes, saved models and new ones."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -16,13 +17,16 @@ from medseg_jax.config.yaml_files import built_in_recipes
 from medseg_jax.errors import UserError
 from medseg_jax.models.cost import cost_summary, count_multiply_adds, count_parameters, variable_outline
 from medseg_jax.models.extras import HasFrozenEncoders
+from medseg_jax.models.l3seg.encoders import ENCODERS
 from medseg_jax.models.l3seg.model import L3SegModel
 from medseg_jax.models.model import Machine, Model
 from medseg_jax.models.saved import SavedModel, read_model_folder, write_saved_model
 from medseg_jax.models.unet.model import UNetModel
 from medseg_jax.models.vilmedsam.model import ViLMedSAMModel
+from medseg_jax.runtime.console import say
 from medseg_jax.runtime.devices import compute_dtype, memory_per_device
 from medseg_jax.runtime.kernels.choice import choose_backends
+from medseg_jax.storage.code import code_fingerprint
 from medseg_jax.storage.files import PathLike
 from medseg_nn.masks import Tree
 
@@ -59,6 +63,13 @@ def load_recipe(source: RecipeLike, overrides: Mapping[str, Any] | None = None) 
     """A class is registered under its own name."""
     if isinstance(source, Recipe):
         return _validate(flatten(source.model_dump()) | flatten(overrides or {}))
+    if not isinstance(source, str | os.PathLike) and not (
+        isinstance(source, type) and issubclass(source, Model)
+    ):
+        raise UserError(
+            "A recipe is a name, a YAML file or a subclass of medseg_jax.Model, whose make_module can return "
+            "your Flax module. Settings go in the overrides."
+        )
     if isinstance(source, type):
         source = register_model(source.__name__)(source).__name__
     return _validate(read_recipe(str(source), all_recipes()) | flatten(overrides or {}))
@@ -72,6 +83,16 @@ def stored_recipe(content: Mapping[str, Any]) -> Recipe:
     return _validate(flat | {"data.folders": folders})
 
 
+def own_code(recipe: Recipe) -> dict[str, str]:
+    """The hash of a user's own model or encoder, by a description of it."""
+    family = recipe.model.family
+    own: dict[str, object] = {"model": MODELS[family]} if MODELS.is_users(family) else {}
+    for source in filter(ENCODERS.is_users, recipe.model.bases.values()):
+        module, variables, normalisation = ENCODERS[source]  # Its params are hashed as a base's.
+        own["encoder"] = module, variables.get("batch_stats"), normalisation
+    return {f"code for the {what}": code_fingerprint(part) for what, part in own.items()}
+
+
 def read_saved_model(location: PathLike) -> SavedModel:
     return read_model_folder(location, stored_recipe)
 
@@ -82,7 +103,8 @@ def save_model(
     """`changed` has the variables that differ from the model's own."""
     provenance = model.provenance()
     variables = provenance.to_store(model.variables, changed)
-    write_saved_model(folder, recipe, provenance.description(), variables, provenance.files, seen)
+    description = provenance.description() | ({"code": code} if (code := own_code(recipe)) else {})
+    write_saved_model(folder, recipe, description, variables, provenance.files, seen)
 
 
 def this_machine(recipe: Recipe) -> Machine:
@@ -99,6 +121,9 @@ def build_model(recipe: Recipe, saved: SavedModel | None = None) -> Model:
     """The recipe's model: freshly initialised, or with the weights of `saved`."""
     model = _without_weights(recipe, this_machine(recipe))
     model.load(saved)
+    # Not refused: any edit, or a new Python, would then lock a user out of a trained model.
+    if saved and saved.description.get("code", {}) != own_code(recipe):
+        say(f"{saved.folder} was trained with other code for its model. Its results may differ.")
     return model
 
 

@@ -1,5 +1,6 @@
 """Hashes of code, so that nothing computed before an edit passes for its result."""
 
+import collections
 import dataclasses
 import dis
 import functools
@@ -9,7 +10,7 @@ import sys
 import sysconfig
 import types
 from collections.abc import Iterator, Mapping, Set
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,24 @@ from medseg_jax.storage.hashes import fingerprint
 
 _OWN_PACKAGES = ("conversion", "l3seg_jax", "medseg_jax", "medseg_nn", "vilmedsam_jax")
 _FRAMEWORKS = ("flax", "jax", "numpy", "optax")
+# Libraries whose objects hold settings, and no state of a process.
+_HOLDERS_OF_VALUES = ("argparse", "optax", "types")
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, np.dtype, np.generic, re.Pattern)
+_PLAIN = (
+    type(None),
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    range,
+    slice,
+    np.dtype,
+    np.generic,
+    re.Pattern,
+    PurePath,
+)
 
 
 def source_fingerprint(*packages: str) -> str:
@@ -57,7 +74,7 @@ class _Describer:
         return self._describe_object(value)
 
     def _describe_object(self, value: Any) -> Any:
-        if isinstance(value, list):
+        if isinstance(value, list | collections.deque):
             return self.describe(tuple(value))
         if isinstance(value, Mapping):
             return self.describe(tuple(value.items()))
@@ -81,38 +98,45 @@ class _Describer:
         if dataclasses.is_dataclass(value):
             fields = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
             return self.describe((type(value), *fields))
-        state = getattr(value, "__dict__", {})
-        if self._is_followed(type(value).__module__):
-            return self.describe((type(value), state))
-        # `jax.jit`, `jax.custom_vjp`, `staticmethod` and their like.
-        return self.describe(
-            (type(value), getattr(value, "__name__", None), getattr(value, "__wrapped__", None))
-        )
+        if self._is_followed(type(value).__module__) or _package_of(type(value)) in _HOLDERS_OF_VALUES:
+            slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+            named = [getattr(value, name, None) for name in slots if not name.startswith("__")]
+            return self.describe((type(value), getattr(value, "__dict__", {}), *named))
+        # `jax.jit`, `jax.custom_vjp`, `staticmethod` and their like. A logger's state must not count.
+        wrapped = [getattr(value, name, None) for name in ("__name__", "__wrapped__", "fwd", "bwd", "jvp")]
+        return self.describe((type(value), *wrapped))
 
     def _describe_function(self, function: types.FunctionType) -> Any:
         scope, code = function.__globals__, function.__code__
         bound = (function.__defaults__, function.__kwdefaults__, *_closed_over(function))
         if not self._is_followed(scope.get("__name__", "__main__")):
-            return [function.__name__, self.describe(bound)]
+            return [function.__qualname__, self.describe(bound)]
         steps = list(_instructions(code))
         names = list(dict.fromkeys(step.argval for step in steps if step.opcode in dis.hasname))
         used = [scope[s.argval] for s in steps if s.opname == "LOAD_GLOBAL" and s.argval in scope]
-        for module in [each for each in (*used, *bound) if isinstance(each, types.ModuleType)]:
+        modules = [each for each in (*used, *bound) if isinstance(each, types.ModuleType)]
+        for module in modules:  # It grows, as in `package.module.function`.
             if self._is_followed(module.__name__):
-                used += [vars(module)[name] for name in names if name in vars(module)]
+                used += (members := [vars(module)[name] for name in names if name in vars(module)])
+                modules += [m for m in members if isinstance(m, types.ModuleType) and m not in modules]
         imported = {step.argval.partition(".")[0] for step in steps if step.opname == "IMPORT_NAME"}
         sources = [source_fingerprint(name) for name in sorted(imported) if name and self._is_followed(name)]
         return [self.describe((code, *bound, *used)), sources]
 
     def _describe_class(self, kind: type) -> Any:
         if not self._is_followed(kind.__module__):
-            return kind.__name__
+            # One that a library made at run time, as `nn.remat` does, may derive from the user's.
+            return [kind.__name__, self._describe_own_bases(kind)]
         members = {
             name: member
             for name, member in vars(kind).items()
             if not name.startswith("__") or isinstance(member, types.FunctionType)
         }
-        return self.describe((kind.__bases__, members))
+        defaults = [field.default for field in vars(kind).get("__pydantic_fields__", {}).values()]
+        return self.describe((kind.__bases__, members, *defaults))
+
+    def _describe_own_bases(self, kind: type) -> Any:
+        return self.describe(tuple(base for base in kind.__mro__[1:] if self._is_followed(base.__module__)))
 
     def _is_followed(self, module: str | None) -> bool:
         package = (module or "__main__").partition(".")[0]

@@ -5,6 +5,7 @@ import csv
 import io
 import os
 import posixpath
+import reprlib
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -25,6 +26,8 @@ def is_local(path: PathLike) -> bool:
 
 
 def absolute(path: PathLike) -> epath.Path:
+    if not isinstance(path, str | os.PathLike):
+        raise UserError(f"A path is needed in place of {reprlib.repr(path)}.")
     return epath.Path(os.path.realpath(os.path.expanduser(path)) if is_local(path) else path)
 
 

@@ -78,7 +78,7 @@ def _check_folder(folder: epath.Path) -> None:
     if (folder / _STUDIES).exists():
         read_versioned_json(folder / _STUDIES, FORMAT_VERSION)
     elif folder.is_file() or any(not path.name.startswith(".") for path in children(folder)):
-        raise UserError(f"{folder} is not empty and holds no study. Choose a new folder for --out.")
+        raise UserError(f"{folder} is not empty and holds no study. Choose a new folder for `out`.")
 
 
 def _check_losses(trainings: Iterable[Training], runs: epath.Path) -> None:

@@ -92,7 +92,7 @@ class Loop:
         elif done:
             say(self.run.describe_finished())
         if isinstance(ending, Interrupted):
-            say(f"Stopped and saved at step {ending.step}. Run the same command to resume.")
+            say(f"Stopped and saved at step {ending.step}. Start the same job again to resume.")
         else:
             self._save_model(self.run.last_model)
         if ending:

@@ -2,11 +2,12 @@
 
 import inspect
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard
 
 import optax
 
 from medseg_jax.config.settings import TrainSettings
+from medseg_jax.errors import UserError
 from medseg_jax.training.packing import optimizer_groups
 
 # A function of the schedule and, if it has that parameter, `weight_decay`. Or an optimiser that is ready.
@@ -19,6 +20,10 @@ def _sgd(schedule: optax.Schedule, weight_decay: float) -> optax.GradientTransfo
 
 # They treat every value alike, so they can work on packed parameters.
 BUILT_IN_OPTIMIZERS: dict[str, Optimizer] = {"adamw": optax.adamw, "sgd": _sgd}
+
+
+def is_ready(optimizer: object) -> TypeGuard[optax.GradientTransformation]:
+    return hasattr(optimizer, "init") and hasattr(optimizer, "update")
 
 
 def make_schedule(settings: TrainSettings, peak: float, steps: int, epoch_steps: int) -> optax.Schedule:
@@ -37,11 +42,13 @@ def make_optimizer(
     settings: TrainSettings, steps: int, epoch_steps: int, kind: Optimizer = optax.adamw
 ) -> optax.GradientTransformation:
     def at_rate(peak: float) -> optax.GradientTransformation:
-        if isinstance(kind, optax.GradientTransformation):
-            return kind
-        schedule = make_schedule(settings, peak, steps, epoch_steps)
-        # By name, so that Optax's own functions fit, whose second parameter is another.
-        takes_decay = "weight_decay" in inspect.signature(kind).parameters
+        if is_ready(kind):
+            return optax.GradientTransformation(kind.init, kind.update)
+        schedule, signature = make_schedule(settings, peak, steps, epoch_steps), inspect.signature(kind)
+        if not signature.parameters:
+            raise UserError("A function that makes an optimiser must take the schedule, as optax.lion does.")
+        # By name, so that Optax's own functions fit. One that the user has bound stays.
+        takes_decay = "weight_decay" in signature.parameters.keys() - getattr(kind, "keywords", {}).keys()
         return kind(schedule, **({"weight_decay": settings.weight_decay} if takes_decay else {}))
 
     optimizer = at_rate(settings.learning_rate)

@@ -4,18 +4,15 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-import optax
-
 from medseg_jax.config.recipes import Flat
 from medseg_jax.config.registry import Registry
 from medseg_jax.config.settings import AugmentSettings, LossSettings, Recipe
 from medseg_jax.data.augmentation import Augmentation
 from medseg_jax.errors import UserError
-from medseg_jax.models.l3seg.encoders import ENCODERS
-from medseg_jax.models.registry import MODELS
+from medseg_jax.models.registry import own_code
 from medseg_jax.storage.code import code_fingerprint
 from medseg_jax.training.objective import Loss, built_in_terms
-from medseg_jax.training.optimizer import BUILT_IN_OPTIMIZERS, Optimizer
+from medseg_jax.training.optimizer import BUILT_IN_OPTIMIZERS, Optimizer, is_ready
 
 # What a recipe calls a part that was passed to `train`.
 PASSED = "passed"
@@ -71,7 +68,7 @@ def settings_for_passed(passed: Mapping[str, Any]) -> Flat:
         "optimizer": {"train.optimizer": PASSED},
     }
     for kind, part in passed.items():
-        if not callable(part) and not isinstance(part, optax.GradientTransformation):
+        if not callable(part) and not is_ready(part):
             raise UserError(
                 f"The {kind} must be a function, not {part!r}. A built-in one is chosen in the overrides."
             )
@@ -103,7 +100,7 @@ class Parts:
 
         def find_all(kind: str, registry: Registry[Any], weights: Mapping[str, float]) -> dict[str, Any]:
             for name in weights.keys() - {PASSED}:
-                registry[name]  # A mistyped key is refused even where its value is 0.
+                registry.require(name)  # A mistyped key is refused even where its value is 0.
             return {name: find(kind, registry, name) for name, weight in weights.items() if weight}
 
         losses = find_all("loss", LOSSES, recipe.loss.further)
@@ -111,9 +108,7 @@ class Parts:
             raise UserError("Every term of the loss has the weight 0. Raise one, as with `loss.dice=1`.")
         augmentations = find_all("augmentation", AUGMENTATIONS, recipe.augment.further)
         optimizer = find("optimizer", OPTIMIZERS, recipe.train.optimizer)
-        find("model", MODELS, recipe.model.family)
-        for source in filter(ENCODERS.is_users, recipe.model.bases.values()):
-            module, variables, normalisation = ENCODERS[source]  # Its params are hashed as a base's.
-            own["encoder"] = module, variables.get("batch_stats"), normalisation
-        code = {f"code for the {what}": code_fingerprint(part) for what, part in own.items()}
+        code = {f"code for the {what}": code_fingerprint(part) for what, part in own.items()} | own_code(
+            recipe
+        )
         return cls(losses, augmentations, optimizer, recipe.train.optimizer not in BUILT_IN_OPTIMIZERS, code)

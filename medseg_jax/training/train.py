@@ -144,4 +144,5 @@ def _hashes(model: Model, splits: Splits, start: SavedModel | None) -> dict[str,
         "prompts": fingerprint([list(map(request, part)) for part in used]),
     }
     hashes |= {f"model.{key}": digest for key, digest in model.provenance().base_hashes().items()}
-    return hashes | ({"init": digest_parameters(start.variables)} if start else {})
+    weights = start.variables if start else model.pretrained()
+    return hashes | ({"init": digest_parameters(weights)} if weights else {})

@@ -119,7 +119,10 @@ def to_rgb(image: Image.Image, window: Window | None = None) -> Image.Image:
 def array_to_rgb(pixels: np.ndarray, window: Window | None = None) -> Image.Image:
     """From grey or channel-last values of any type."""
     if not pixels.size or (pixels.ndim != 2 and pixels.shape[2:] not in ((1,), (3,), (4,))):
-        raise UserError(f"An image array must be height × width or height × width × 3, not {pixels.shape}.")
+        raise UserError(
+            f"An image array must be height × width or height × width × 3, not {pixels.shape}. "
+            "Move any channels last."
+        )
     pixels = to_8_bits(pixels[..., :3] if pixels.ndim == 3 else pixels, window)
     return to_rgb(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))
 

@@ -63,11 +63,15 @@ def mask_from_array(
         raise UserError(f"{name} must be height × width, not {values.shape}.")
     is_colour = values.shape[2:] in ((3,), (4,))
     if values.dtype == bool:
-        return np.asarray(values.any(-1)) if is_colour else values
+        if is_colour and (values != values[..., :1]).any():
+            raise UserError(f"{name} has a channel for each class. Give the one to score, or their argmax.")
+        return values[..., 0] if is_colour else values
     if values.dtype.kind == "f" and (values != np.rint(values)).any():
         if not 0 <= values.min() <= values.max() <= 1:
             raise UserError(f"{name} holds neither labels nor probabilities from 0 to 1. Threshold it first.")
         return mask_from_array(values > 0.5, name, label)
+    if is_colour and values.max() == 1 and (values.sum(-1) == 1).all():  # One-hot, with its background.
+        return mask_from_array(values == 1, name, label)
     return (select_voxels if values.ndim == 3 and not is_colour else select_values)(values, name, label)
 
 

@@ -126,7 +126,7 @@ class L3SegModel(EncoderDecoder):
         elif (vision := saved.description["bases"].get("vision", {})).get(
             "registered"
         ) and not self.own_encoder:
-            ENCODERS[vision["source"]]
+            ENCODERS.require(vision["source"])
         bases = {
             key: base for key, source in self._sources.items() if (base := SLOTS[key].load(source, saved))
         }

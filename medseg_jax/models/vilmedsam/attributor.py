@@ -56,11 +56,17 @@ class Attributor:
         self._embed = functools.lru_cache(maxsize=4096)(self._embed_uncached)
         self._features: collections.OrderedDict[str, jax.Array] = collections.OrderedDict()
 
-    def clip_if_used(self, or_in_training: bool) -> LoadedClip | None:
-        """If anything has needed it, or the saved model holds weights of it that must not be lost."""
-        stored = self._saved.variables["params"] if self._saved else {}
-        bases = self._saved.description["bases"] if self._saved and or_in_training else {}
-        return self.clip if "clip" in stored or "clip" in bases else self._loaded
+    def clip_if_used(self, load_all: bool) -> LoadedClip | None:
+        """If anything has needed it, or a saved model holds weights of it that must not be lost.
+
+        With `load_all`, it is left out only where there is no prompter or training did without it.
+        """
+        if self._saved is None:
+            is_needed = load_all and self.settings.prompter
+        else:
+            is_base = "clip" in self._saved.description["bases"]
+            is_needed = "clip" in self._saved.variables["params"] or (load_all and is_base)
+        return self.clip if is_needed else self._loaded
 
     @property
     def clip(self) -> LoadedClip:

@@ -181,7 +181,7 @@ class ViLMedSAMModel(EncoderDecoder):
         )
 
     def provenance(self, load_all: bool = False) -> Provenance:
-        clip = self.attributor.clip_if_used(or_in_training=load_all)
+        clip = self.attributor.clip_if_used(load_all)
         references = {"sam": self._reference, "clip": clip.reference if clip else None}
         return Provenance(
             {"resize": "bilinear", **dataclasses.asdict(self.preprocessing), **IMAGENET},

@@ -65,6 +65,22 @@ def test_a_hash_of_code_follows_every_edit_but_no_comment_or_process():
     assert elsewhere.decode().strip() == hashes[0]
 
 
+@pytest.mark.parametrize(
+    "program",
+    [
+        "import argparse; args = argparse.Namespace(w=VALUE); part = lambda x: args.w * x",
+        "class Net(nn.Module):\n  def __call__(self, x): return VALUE * x\npart = nn.remat(Net)()",
+        "import medseg_jax\nclass part(medseg_jax.ModelSettings):\n  width: int = VALUE",
+        "part = jax.custom_vjp(lambda x: x); part.defvjp(lambda x: (x, None), lambda _, g: (VALUE * g,))",
+        "import optax; part = [optax.clip, optax.clip_by_global_norm][VALUE - 1](1.0)",
+        "import optax; part = optax.MultiSteps(optax.sgd(0.1), VALUE)",
+    ],
+)
+def test_an_edit_is_found_behind_a_librarys_objects(program):
+    first, again, edited = (hash_of(PROGRAM + program.replace("VALUE", value)) for value in "112")
+    assert first == again != edited
+
+
 def test_a_librarys_part_counts_by_its_arguments():
     def parts():
         return [
@@ -135,12 +151,12 @@ def test_preprocessors_that_print_alike_get_their_own_data(phantoms):
     np.testing.assert_array_equal(first_batch(True), ~first_batch(False))
 
 
-def test_weights_that_once_fitted_do_not_fit_an_edited_module(tmp_path):
-    def register(width):
+def test_a_saved_model_notices_an_edited_module(tmp_path, capsys):
+    def register(width, scale=1):
         class Net(nn.Module):
             @nn.compact
             def __call__(self, x):
-                return nn.Dense(1)(nn.Dense(width)(x))
+                return scale * nn.Dense(1)(nn.Dense(width)(x))
 
         @medseg_jax.register_model("edited")
         class Edited(medseg_jax.Model):
@@ -151,6 +167,10 @@ def test_weights_that_once_fitted_do_not_fit_an_edited_module(tmp_path):
     segmenter = medseg_jax.create("edited")
     segmenter.save(segmenter.variables, tmp_path)
     medseg_jax.load(tmp_path)
+    assert "other code" not in capsys.readouterr().err
+    register(2, scale=-1)
+    medseg_jax.load(tmp_path)
+    assert "other code" in capsys.readouterr().err
     register(3)
     with pytest.raises(UserError, match="do not fit"):
         medseg_jax.load(tmp_path)

@@ -29,6 +29,26 @@ def segmenter(run):
     return train(run)
 
 
+class Wrapping:
+    """A data set that only its length ends, with a table's shape."""
+
+    def __init__(self, items):
+        self.items, self.shape = items, (len(items), 4)
+
+    def __len__(self):
+        return len(self.items)
+
+    def __getitem__(self, index):
+        return self.items[index % len(self)]
+
+
+def in_one_buffer(arrays):
+    buffer = np.empty_like(arrays[0])
+    for array in arrays:
+        buffer[:] = array
+        yield buffer
+
+
 def shared_part(scores, other):
     return {key: scores[key] for key in scores.keys() & other.keys() - {"job"}}
 
@@ -48,6 +68,8 @@ def test_scoring_the_predictions_equals_evaluating(segmenter):
     assert [row["dice"] for row in evaluated.per_image] == pytest.approx(overlaps)
     for given, masks in (
         (segmenter.predict_each(iter(TEST)), SCANS),
+        (segmenter.predict_each(Wrapping(SCANS)), Wrapping(SCANS)),
+        (in_one_buffer(predictions), MASKS),
         (np.stack(predictions), np.stack(MASKS) * np.uint8(255)),
         ([segmenter.probabilities(image) for image in IMAGES], [Image.fromarray(mask) for mask in MASKS]),
     ):
@@ -159,6 +181,9 @@ MISTAKES = {
     "would show nothing": lambda model, _: medseg_jax.evaluate(model, SCANS, controls=True),
     "fixed by training": lambda model, _: medseg_jax.load(model.folder, {"loss.focal": 1}),
     "2 predictions for 11": lambda *_: medseg_jax.score(MASKS[:2], MASKS),
+    "a channel for each class": lambda *_: medseg_jax.score(np.eye(3)[0 * MASKS[0]], MASKS[0]),
+    "A path is needed": lambda *_: train(None),
+    "must take the schedule": lambda _, out: train(out, optimizer=lambda: None),
     "has no order": lambda _, out: medseg_jax.score(MASKS, out),
     "cannot be -1": lambda *_: medseg_jax.score(MASKS, MASKS, tolerance=-1),
     "11 images and 2 texts": lambda model, _: model.predict_each(IMAGES, ["a", "b"]),

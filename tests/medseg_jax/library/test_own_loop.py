@@ -53,9 +53,23 @@ def test_a_saved_model_knows_the_images_of_its_batches(tmp_path):
     segmenter, scans = medseg_jax.create("pixels", {"model.image_size": 32}), discs(20)
     batches = list(segmenter.batches(scans, 4, epochs=2))
     assert len(batches) == 10 and len({image.tobytes() for batch in batches for image in batch.image}) == 18
+    assert (next(segmenter.batches(scans, 4)).image != batches[0].image).any()
     segmenter.save(segmenter.variables, tmp_path)
     scores = medseg_jax.evaluate(tmp_path, scans + discs(3, seed=9), split="train,test")
     assert (scores["n"], scores["trained_on"]) == (21, 18)
+
+
+@pytest.mark.slow
+def test_simple_vilmedsam_keeps_a_changed_clip_and_makes_its_maps_anew(tmp_path):
+    segmenter = medseg_jax.create("vilmedsam-tiny")
+    variables, before = segmenter.variables, next(segmenter.batches(SCANS, 1, split="val"))
+    variables["params"]["clip"] = jax.tree.map(lambda x: 1.5 * x, variables["params"]["clip"])
+    segmenter.save(variables, tmp_path)
+    loaded = medseg_jax.load(tmp_path)
+    jax.tree.map(np.testing.assert_array_equal, loaded.variables, variables)
+    assert (
+        next(loaded.batches(SCANS, 1, split="val")).maps["attribution"] != before.maps["attribution"]
+    ).any()
 
 
 def test_saving_refuses_partial_or_broken_variables_and_a_folder_in_use(tmp_path):

@@ -1,5 +1,6 @@
 """A user's own loss, augmentation, optimiser, model and encoder."""
 
+import functools
 import json
 import os
 import subprocess
@@ -16,7 +17,7 @@ import pytest
 import medseg_jax
 import medseg_nn
 from medseg_jax import UserError
-from tests.medseg_jax.library.support import SCANS, discs, lines, losses, train
+from tests.medseg_jax.library.support import SCANS, Pixels, discs, lines, losses, train
 
 ONE_STEP = {"train.max_steps": 1, "train.batch_size": 16, "train.weight_decay": 0}
 
@@ -123,6 +124,19 @@ def test_a_model_of_ones_own_can_read_text(tmp_path):
         train(tmp_path, {"train.epochs": 6}, GatedModel, scans), scans, controls=True
     )
     assert scores["dice_mean"] > 0.85 > 0.6 > scores["controls"]["empty"]["dice_mean"]
+
+
+def test_a_model_of_ones_own_keeps_its_frozen_pretrained_weights(tmp_path):
+    class Pretrained(Pixels):
+        def pretrained(self):
+            return {"params": {"kernel": np.ones((3, 1), np.float32)}}
+
+        def trainable_mask(self, params):
+            return {"kernel": False, "bias": True}
+
+    train(tmp_path, ONE_STEP, Pretrained, optimizer=functools.partial(optax.adamw, weight_decay=0.5))
+    params = medseg_jax.load(tmp_path).variables["params"]
+    assert (params["kernel"] == 1).all() and params["bias"] != 0
 
 
 def test_a_module_whose_logits_would_broadcast_is_refused(tmp_path):
