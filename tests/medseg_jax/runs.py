@@ -1,8 +1,6 @@
-"""Reading runs, and stepping into one as it trains."""
+"""Reading runs."""
 
 import json
-
-from medseg_jax.training.trainer import Trainer
 
 
 def losses(run):
@@ -16,11 +14,3 @@ def assert_same_run(run, expected):
     assert losses(run) == losses(expected)
     for name in ("model/weights.safetensors", "model-last/weights.safetensors", "validation.jsonl"):
         assert (run / name).read_bytes() == (expected / name).read_bytes()
-
-
-def before_step(monkeypatch, number, action):
-    """Calls `action` on the batch before the given step of this process."""
-    step, count = Trainer.step, iter(range(1, 10**6))
-    monkeypatch.setattr(
-        Trainer, "step", lambda self, b: step(self, action(b) or b if next(count) == number else b)
-    )

@@ -30,19 +30,6 @@ def read_csv(path):
         return list(csv.DictReader(file))
 
 
-def test_metrics_match_monai():
-    torch, monai = pytest.importorskip("torch"), pytest.importorskip("monai.metrics")
-    rng = np.random.default_rng(0)
-    predictions, truths = rng.random((2, 6, 1, 12, 12)) > rng.random((2, 6, 1, 1, 1))
-    predictions[:2], truths[1:3] = False, False
-    metrics = summarise([Overlap.of(*pair) for pair in zip(predictions, truths, strict=True)])
-    for name, compute in (("dice", monai.compute_dice), ("iou", monai.compute_iou)):
-        tensors = [torch.tensor(masks) for masks in (predictions, truths)]
-        assert metrics[f"{name}_mean"] == pytest.approx(compute(*tensors, ignore_empty=False).mean().item())
-        pooled = compute(*(tensor.reshape(1, 1, -1, 12) for tensor in tensors))
-        assert metrics[f"{name}_pooled"] == pytest.approx(pooled.item())
-
-
 def test_eval_scores_the_masks_that_predict_writes(medseg, trained_run, phantoms, tmp_path):
     medseg(
         "eval",

@@ -5,7 +5,7 @@ from monai.metrics import compute_dice, compute_hausdorff_distance, compute_iou,
 from scipy import ndimage
 
 from medseg_jax.metrics import surfaces
-from medseg_jax.metrics.scores import measure
+from medseg_jax.metrics.scores import Overlap, measure, summarise
 
 
 def blobs(rng, shape):
@@ -35,3 +35,15 @@ def test_scores_match_monai_on_random_masks(shape, spacing, pixels_per_point, mo
         ]
         found = [score.dice, score.iou, score.hd95, score.nsd]
         assert found == pytest.approx([value.item() for value in expected], rel=1e-5)
+
+
+def test_pooled_and_mean_scores_match_monai():
+    rng = np.random.default_rng(0)
+    predictions, truths = rng.random((2, 6, 1, 12, 12)) > rng.random((2, 6, 1, 1, 1))
+    predictions[:2], truths[1:3] = False, False
+    metrics = summarise([Overlap.of(*pair) for pair in zip(predictions, truths, strict=True)])
+    for name, compute in (("dice", compute_dice), ("iou", compute_iou)):
+        tensors = [torch.tensor(masks) for masks in (predictions, truths)]
+        assert metrics[f"{name}_mean"] == pytest.approx(compute(*tensors, ignore_empty=False).mean().item())
+        pooled = compute(*(tensor.reshape(1, 1, -1, 12) for tensor in tensors))
+        assert metrics[f"{name}_pooled"] == pytest.approx(pooled.item())

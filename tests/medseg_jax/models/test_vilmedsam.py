@@ -19,12 +19,29 @@ from medseg_jax.models.extras import EncoderDecoder
 from medseg_jax.models.registry import build_model, load_recipe
 from medseg_jax.models.vilmedsam import attributor
 from medseg_jax.models.vilmedsam.letterbox import clip_square
+from medseg_jax.models.vilmedsam.model import ViLMedSAMModel
 from medseg_jax.runtime import devices
 from medseg_jax.training.trainer import Trainer
 from tests.support import relative_error, shared
 
 pytestmark = pytest.mark.usefixtures("without_charts")
 QUICK = {"train.epochs": 8}
+
+
+@medseg_jax.register_model("maps-alone")
+class MapsAlone(ViLMedSAMModel):
+    """All that happens on the host, around a network that takes no time to compile."""
+
+    def encode(self, variables, batch, **_):
+        return None
+
+    def decode(self, variables, features, batch, **_):
+        return medseg_jax.Output(
+            jax.image.resize(batch.maps["attribution"], batch.image.shape[:3], "nearest")
+        )
+
+    def explain(self, *_):
+        return {}
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +117,7 @@ def test_each_folder_has_its_own_word_and_bottleneck(medseg, phantoms, tmp_path,
     ]
     recipe = {"extends": "vilmedsam-tiny", "data": {"folders": folders, "shots": 4}, "train": {"epochs": 1}}
     (tmp_path / "two.yaml").write_text(yaml.safe_dump(recipe))
-    medseg("train", tmp_path / "two.yaml", "--out", tmp_path / "run")
+    medseg("train", tmp_path / "two.yaml", "--out", tmp_path / "run", "--set=model.family=maps-alone")
     expected = {("polyp", (0.1, 2, 1)), ("cyst", (0.1, 3, 0))}
 
     loaded = medseg_jax.load(tmp_path / "run").model.attributor
@@ -132,6 +149,7 @@ def test_few_shot_records_a_seeded_choice(medseg, run, phantoms, tmp_path):
     assert len(a) == len(b) == 10 and a != b and a | b <= splits_of(run)["train"]
 
 
+@pytest.mark.slow
 def test_a_batch_equals_its_accumulated_images_even_with_an_empty_mask(scans):
     model = build_model(load_recipe("vilmedsam-tiny"))
     masks = [np.asarray(scan)[..., 0] > 160 + 100 * (index == 0) for index, scan in enumerate(scans)]

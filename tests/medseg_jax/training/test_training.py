@@ -5,6 +5,7 @@ import shutil
 import signal
 
 import filelock
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +13,7 @@ import optax
 import pytest
 import safetensors.numpy
 from flax.traverse_util import flatten_dict
+from jax.flatten_util import ravel_pytree
 
 import medseg_jax
 from medseg_jax.models.cost import count_parameters
@@ -21,6 +23,7 @@ from medseg_jax.training.trainer import Trainer
 from medseg_nn import partition
 from tests.medseg_jax import tiny
 from tests.medseg_jax.runs import assert_same_run, losses
+from tests.support import relative_error
 
 pytestmark = pytest.mark.usefixtures("without_charts")
 
@@ -84,6 +87,30 @@ def test_training_stops_early_and_keeps_the_best_model(phantoms, tmp_path):
         safetensors.numpy.load_file(tmp_path / m / "weights.safetensors") for m in ("model", "model-last")
     )
     assert (best["params/head/kernel"] != last["params/head/kernel"]).any()
+
+
+def test_a_batch_equals_its_accumulated_images_even_with_an_empty_mask(tmp_path):
+    class OneLayer(medseg_jax.Model):
+        SQUARED_DICE = True
+
+        def make_module(self):
+            return nn.Conv(1, (3, 3))
+
+    images = np.random.default_rng(0).integers(0, 256, (4, 32, 32), np.uint8)
+    records = [{"image": x, "mask": x > 255 - 50 * i, "split": "train"} for i, x in enumerate(images)]
+    settings = {
+        "model.image_size": 32,
+        "data.validation_fraction": 0,
+        "train.epochs": 1,
+        "train.batch_size": 4,
+    }
+    before, steps = medseg_jax.create(OneLayer, settings).variables, []
+    for at_once in (4, 1):
+        changes, out = settings | {"train.micro_batch_size": at_once}, tmp_path / str(at_once)
+        after = medseg_jax.train(OneLayer, records, out, changes, optimizer=optax.sgd(1.0)).variables
+        steps.append(ravel_pytree(before)[0] - ravel_pytree(after)[0])
+    assert losses(tmp_path / "1") == pytest.approx(losses(tmp_path / "4"), rel=1e-5)
+    assert relative_error(steps[1], steps[0]) < 1e-3
 
 
 def test_another_job_never_overwrites_a_run(medseg, tiny_command, tiny_run, tmp_path):
