@@ -1,11 +1,11 @@
-"""Models as each release stored them must go on giving the same logits, and runs must resume.
+"""Models as each release stored them must go on giving the same logits, and checkpoints must load.
 
 A file in `released/` has a model's `model.json`, its tensors' shapes, and the logits that it gave, with
 weights that are drawn here from their names. Never edit one: add another for a new format.
+These need no history and are quick. test_first_release.py runs a release's own code.
 """
 
 import json
-import shutil
 import zlib
 from pathlib import Path
 
@@ -25,7 +25,6 @@ from medseg_jax.training.checkpoints import EarlyStopping, restore
 from medseg_jax.training.optimizer import make_optimizer
 from medseg_jax.training.packing import Packing
 from medseg_jax.training.trainer import Trainer
-from tests.medseg_jax.runs import assert_same_run
 from tests.support import relative_error
 
 RELEASED = sorted((Path(__file__).parent / "released").glob("*.json"))
@@ -113,35 +112,12 @@ def test_every_value_of_a_first_format_checkpoint_finds_its_place(name, adapter_
     jax.tree.map(np.testing.assert_array_equal, unpacked, by_role(plain))
 
 
-def test_a_first_format_run_resumes_half_way(medseg, train_command, trained_run, tmp_path):
-    run = shutil.copytree(trained_run, tmp_path / "run")
-    for file in (run / "run.json", *run.glob("model*/model.json")):
-        record = json.loads(file.read_text())
-        del record["recipe"]["model"]["kernels"]  # A later setting.
-        file.write_text(json.dumps(record | {"format_version": 1}))
-    shutil.rmtree(run / "checkpoints/24")
-    trainer = trainer_of(load_recipe("l3seg-tiny"))
-    state, stopping = jax.device_get(restore(epath.Path(run / "checkpoints"), trainer))
-
-    def unpack(tree):
-        return trainer.sharded_step.unpack({"params": tree, "batch_stats": state.batch_stats})
-
-    adam, *others = state.optimizer
-    adam = adam._replace(mu=unpack(adam.mu)["params"], nu=unpack(adam.nu)["params"])
-    plain = state._replace(**unpack(state.params), optimizer=(adam, *others))
-    shutil.rmtree(run / "checkpoints")
-    write_first_format(run / f"checkpoints/{state.step}", plain, stopping)
-    assert layout_of(run / f"checkpoints/{state.step}") == FIRST_LAYOUTS["l3seg-tiny"]
-    medseg(*train_command, "--out", run)
-    assert_same_run(run, trained_run)
-    assert json.loads((run / "run.json").read_text())["format_version"] == 2
-
-
 def test_the_packed_layout_does_not_drift():
     tree = {
         "z": {"kernel": np.zeros((64, 64)), "bias": np.array([1, 2])},
         "b": {"lora": {"b": np.array([[3], [4]]), "a": np.array([5])}, "kernel": np.array([[6, 7], [8, 9]])},
     }
+    tree = jax.tree.map(np.float32, tree)
     packed = Packing(tree).pack(tree)
     assert packed.keys() == {"packed", "z"} and packed["z"].keys() == {"kernel"}
     vectors = {group: vector.tolist() for group, vector in packed["packed"].items()}
