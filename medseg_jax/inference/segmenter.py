@@ -3,7 +3,7 @@
 import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from typing import Any, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -33,13 +33,15 @@ from medseg_jax.data.records import (
 from medseg_jax.errors import UserError
 from medseg_jax.inference.predictor import Predictor, Request
 from medseg_jax.inference.saving import save_variables
-from medseg_jax.metrics.results import Scores
 from medseg_jax.models.model import Output
 from medseg_jax.runtime.devices import in_precision
 from medseg_jax.runtime.failures import user_errors
 from medseg_jax.runtime.threads import in_threads
 from medseg_jax.storage.files import PathLike, absolute
 from medseg_nn.masks import Tree
+
+if TYPE_CHECKING:  # The metrics import SciPy, which predicting does without.
+    from medseg_jax.metrics.results import Scores
 
 Prompts = str | Sequence[str] | None
 _UNKNOWN_CASE = Case("", epath.Path(), ())
