@@ -6,6 +6,7 @@ from PIL import Image
 from medseg_jax import UserError
 from medseg_jax.data.formats import images
 from medseg_jax.data.formats.masks import read_mask
+from medseg_jax.data.formats.pictures import read_image
 from tests.support import shared
 
 GREY = np.random.default_rng(0).integers(0, 256, (20, 30), dtype=np.uint8)
@@ -40,21 +41,19 @@ def with_palette(indices, palette):
     ],
 )
 def test_every_lossless_form_gives_the_same_pixels(tmp_path, image, name):
-    np.testing.assert_array_equal(images.read_image(saved(tmp_path, image, name)), np.dstack([GREY] * 3))
+    np.testing.assert_array_equal(read_image(saved(tmp_path, image, name)), np.dstack([GREY] * 3))
 
 
 def test_unusable_images_are_named(tmp_path, monkeypatch):
     path = saved(tmp_path, GREY)
     path.write_bytes(path.read_bytes()[:200])
     with pytest.raises(UserError, match=r"file\.png cannot be read"):
-        images.read_image(path)
+        read_image(path)
     with pytest.raises(UserError, match="several frames"):
-        images.read_image(
-            saved(tmp_path, GREY, "a.tif", save_all=True, append_images=[Image.fromarray(GREY)])
-        )
+        read_image(saved(tmp_path, GREY, "a.tif", save_all=True, append_images=[Image.fromarray(GREY)]))
     monkeypatch.setattr(images, "MAX_PIXELS", 100)
     with pytest.raises(UserError, match="megapixels"):
-        images.read_image(saved(tmp_path, GREY))
+        read_image(saved(tmp_path, GREY))
 
 
 @pytest.mark.parametrize(

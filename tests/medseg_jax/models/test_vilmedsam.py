@@ -131,6 +131,7 @@ def test_each_folder_has_its_own_word_and_bottleneck(medseg, phantoms, tmp_path,
     assert len(cached) == len(images) and cached_maps(tmp_path / "cache") == cached
 
 
+@pytest.mark.slow
 def test_few_shot_records_a_seeded_choice(medseg, run, phantoms, tmp_path):
     for name in ("a", "b"):
         seed = ["--set", f"seed={name == 'b':d}", "--set", "train.micro_batch_size=8"]

@@ -89,7 +89,7 @@ def test_a_key_of_a_later_release_renames_a_run_only_when_it_is_set():
         train: LaterTraining
 
     recipe = load_recipe("l3seg")
-    content, names = recipe.model_dump(), shaping_settings(recipe, {})
+    content, names = recipe.model_dump() | {"model": recipe.model}, shaping_settings(recipe, {})
     assert shaping_settings(LaterRecipe.model_validate(content), {}) == names
     content["train"]["smoothing"] = 0.1
     assert shaping_settings(LaterRecipe.model_validate(content), {}) != names

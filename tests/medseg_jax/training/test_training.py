@@ -1,3 +1,4 @@
+import csv
 import itertools
 import json
 import os
@@ -130,6 +131,18 @@ def test_another_job_never_overwrites_a_run(medseg, tiny_command, tiny_run, tmp_
 def test_init_starts_from_a_runs_model(medseg, tiny_command, tiny_run, tmp_path):
     medseg(*tiny_command, "--init", tiny_run, "--out", tmp_path)
     assert losses(tmp_path)[0] < 0.8 * losses(tiny_run)[0]
+
+
+def test_few_shots_are_a_recorded_and_seeded_choice(medseg, tiny_command, tiny_run, tmp_path):
+    def trained_on(run):
+        rows = csv.DictReader((run / "splits.csv").read_text("utf-8").splitlines())
+        return {row["image"] for row in rows if row["split"] == "train"}
+
+    for seed in "01":
+        options = ["--init", tiny_run, "--set=data.shots=10", f"--set=seed={seed}"]
+        medseg(*tiny_command, *options, "--out", tmp_path / seed)
+    a, b = (trained_on(tmp_path / seed) for seed in "01")
+    assert len(a) == len(b) == 10 and a != b and a | b <= trained_on(tiny_run)
 
 
 def test_init_brings_the_encoders_too_and_refuses_another_rank(medseg, train_command, trained_run, tmp_path):
