@@ -137,18 +137,11 @@ class Model(abc.ABC):
 
     def load(self, saved: SavedModel | None) -> None:
         """Set `variables`: those of `saved`, or else new ones."""
-        example, given = (
-            self.inputs(self.example_batch(1)),
-            {} if saved else jax.device_get(self.pretrained()),
-        )
-        if given and (
-            strange := differing_paths(
-                merge(shapes := shapes_of_variables(self.module, example), given), shapes
-            )
-        ):
-            raise UserError(
-                f"The pretrained {strange[0]} is not among the module's variables, or has another shape."
-            )
+        example = self.inputs(self.example_batch(1))
+        if given := {} if saved else jax.device_get(self.pretrained()):
+            shapes = shapes_of_variables(self.module, example)
+            if strange := differing_paths(merge(shapes, given), shapes):
+                raise UserError(f"The module has no variable like the pretrained {strange[0]}.")
         self.variables = initial_variables(self.module, example, given, self.recipe.seed, saved)
 
     def provenance(self, load_all: bool = False) -> Provenance:
