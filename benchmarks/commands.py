@@ -67,8 +67,8 @@ def show_help(options):
 
 
 def data(options, images=2000):
-    from medseg_jax.config.settings import DataSettings
-    from medseg_jax.data.folders import list_data
+    from medseg_jax.config.settings import DataSettings, Folder
+    from medseg_jax.data.layouts import read_cases
     from medseg_jax.data.preprocessing import Stretch
     from medseg_jax.data.store import prepare
 
@@ -85,7 +85,7 @@ def data(options, images=2000):
                 images,
                 lambda c=command: run(*MEDSEG, "data", *c, folder / "scans"),
             )
-        cases = list_data(DataSettings(folders=[str(folder / "scans")]))[0].cases
+        cases = read_cases(Folder(path=str(folder / "scans")), DataSettings())
         rate("Preparing them for training at 224 pixels", images, lambda: prepare(cases, Stretch(224)))
         rate("Finding them prepared", images, lambda: prepare(cases, Stretch(224)))
 

@@ -9,9 +9,9 @@ from etils import epath
 
 from benchmarks.commands import scratch
 from benchmarks.timing import take_turns
-from medseg_jax.config.settings import DataSettings
+from medseg_jax.config.settings import DataSettings, Folder
 from medseg_jax.data import store
-from medseg_jax.data.folders import list_data
+from medseg_jax.data.layouts import read_cases
 from medseg_jax.data.loader import plan_batches, read_batches
 from medseg_jax.data.phantoms import write_phantoms
 from medseg_jax.data.preprocessing import Stretch
@@ -32,7 +32,7 @@ def rates(options):
     cores, readers = sorted(os.sched_getaffinity(0)), {}
     with scratch() as folder:
         write_phantoms(epath.Path(folder / "scans"), {"train": _IMAGES})
-        cases = list_data(DataSettings(folders=[str(folder / "scans")]))[0].cases
+        cases = read_cases(Folder(path=str(folder / "scans")), DataSettings())
         for title, kept_bytes in (("In memory", store._LARGEST_KEPT_BYTES), ("From the file", 0)):
             with mock.patch.object(store, "_LARGEST_KEPT_BYTES", kept_bytes):
                 examples = store.prepare(cases, Stretch(224))
