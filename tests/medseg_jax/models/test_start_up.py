@@ -23,9 +23,8 @@ def test_new_variables_are_those_that_flax_draws():
     expected = layer.init(jax.random.key(7, impl="rbg"), x)
     assert jax.tree.map(np.shape, variable_shapes(layer.init, x)) == jax.tree.map(np.shape, expected)
     expected["params"]["kernel"] = kernel
-    jax.tree.map(
-        np.testing.assert_array_equal, initial_variables(layer, [x], {"kernel": kernel}, 7, None), expected
-    )
+    found = initial_variables(layer, [x], {"params": {"kernel": kernel}}, 7, None)
+    jax.tree.map(np.testing.assert_array_equal, found, expected | {"batch_stats": {}})
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
@@ -39,14 +38,14 @@ def test_a_parameter_of_another_shape_is_refused():
         AdaptedDense(4).apply({"params": {"kernel": np.ones((3, 4)), "bias": np.ones(1)}}, np.ones((1, 3)))
 
 
-def test_shapes_that_fitted_once_excuse_neither_other_weights_nor_another_model(trained_run):
-    variables = variable_shapes(BERT.init, IDS)
-    saved = dataclasses.replace(read_saved_model(trained_run), variables=variables)
+def test_shapes_that_fitted_once_excuse_neither_other_weights_nor_another_model(tiny_run):
+    variables = variable_shapes(BERT.init, IDS) | {"batch_stats": {}}
+    saved = dataclasses.replace(read_saved_model(tiny_run), variables=variables)
     assert initial_variables(BERT, [IDS], {}, 0, saved) == variables
     with pytest.raises(UserError, match="params/block_1"):
         initial_variables(Bert(dataclasses.replace(BERT.config, depth=2)), [IDS], {}, 0, saved)
     with pytest.raises(UserError, match="params/stray"):
-        initial_variables(BERT, [IDS], {"stray": np.ones(1)}, 0, saved)
+        initial_variables(BERT, [IDS], {"params": {"stray": np.ones(1)}}, 0, saved)
 
 
 def test_the_command_tells_its_version(medseg):
