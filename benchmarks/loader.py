@@ -30,7 +30,7 @@ def rates(options):
     """A data set of this size stays in memory. A larger one is read from its file in every epoch."""
     process.configure()
     cores, readers = sorted(os.sched_getaffinity(0)), {}
-    with scratch() as folder:
+    with scratch() as folder, process.tuned_for_work():
         write_phantoms(epath.Path(folder / "scans"), {"train": _IMAGES})
         cases = read_cases(Folder(path=str(folder / "scans")), DataSettings())
         for title, kept_bytes in (("In memory", store._LARGEST_KEPT_BYTES), ("From the file", 0)):

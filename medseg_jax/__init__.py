@@ -71,7 +71,10 @@ allocator.share_one_heap()  # By the time of `load`, it could be too late.
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    from medseg_jax.runtime.process import collecting_rarely
+
+    with collecting_rarely():
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

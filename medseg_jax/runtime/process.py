@@ -26,21 +26,30 @@ def configure() -> None:
 
 
 @contextlib.contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """Importing and tracing make millions of lasting objects, which the collector would keep searching."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0] and max(thresholds[0], _OBJECTS_BETWEEN_COLLECTIONS))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@contextlib.contextmanager
 def tuned_for_work() -> Iterator[None]:
     """Settings for the length of a command or a public function. Also a decorator."""
-    thresholds, logger = gc.get_threshold(), logging.getLogger("absl")
+    logger = logging.getLogger("absl")
     level = logger.level
-    # Importing and tracing make millions of lasting objects, which the collector would keep searching.
-    gc.set_threshold(thresholds[0] and max(thresholds[0], _OBJECTS_BETWEEN_COLLECTIONS))
     # TFDS and Orbax warn about their ordinary workings, and log tracebacks of errors that they also raise.
     logger.setLevel(level or logging.CRITICAL)
     warnings.filterwarnings("ignore", "coroutine .* was never awaited")
     # Only its tokenizers are used, so its advice to install PyTorch is wrong here.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     try:
-        yield
+        with collecting_rarely():
+            yield
     finally:
-        gc.set_threshold(*thresholds)
         logger.setLevel(level)
 
 
