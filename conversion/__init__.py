@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from conversion.authors import authors_tensors, read_authors_checkpoint
-    from conversion.clip_inputs import ClipInputs, clip_inputs
+    from conversion.clip_preprocessing import ClipInputs, clip_inputs
     from conversion.errors import ConversionError, UnknownModelError
     from conversion.families import model_types
     from conversion.pretrained import load_pretrained
@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 _MODULES = {
     "authors_tensors": "authors",
     "read_authors_checkpoint": "authors",
-    "ClipInputs": "clip_inputs",
-    "clip_inputs": "clip_inputs",
+    "ClipInputs": "clip_preprocessing",
+    "clip_inputs": "clip_preprocessing",
     "ConversionError": "errors",
     "UnknownModelError": "errors",
     "model_types": "families",

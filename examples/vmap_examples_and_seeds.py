@@ -7,7 +7,8 @@ import optax
 from jaxtyping import Array, Float
 
 from medseg_nn import L3Dense, dice_bce_loss, merge, partition, trainable_mask
-from medseg_nn.masks import Tree
+
+Tree = dict  # Of arrays, nested.
 
 # A segmenter that looks at each pixel alone. Any module, `l3seg_jax.L3Seg` included, goes the same way.
 model = nn.Sequential([L3Dense(16, rank=2), nn.relu, nn.Dense(1)])

@@ -11,10 +11,11 @@ from medseg_jax.models.registry import load_recipe
 DOCS = Path(__file__).parents[1] / "docs"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("page", "heading"),
     [
-        pytest.param("python.md", "Train, predict and score", marks=pytest.mark.slow),
+        ("python.md", "Train, predict and score"),
         ("python.md", "L³Seg and the pure train step"),
         ("python.md", "Simple-ViLMedSAM and M2IB"),
         ("extending.md", "Your own parts"),

@@ -39,6 +39,7 @@ def test_an_example_uses_only_documented_names(example):
     assert [name for name in names if not re.search(rf"\b{name}\b", manual)] == []
 
 
+@pytest.mark.slow
 def test_an_own_loss_and_augmentation_learn(run_with, tmp_path):
     segmenter = run_with("own_loss_and_augmentation.py", tmp_path)["segmenter"]
     assert segmenter.validation["dice_mean"] > 0.9
@@ -89,6 +90,7 @@ def test_inspecting_a_checkpoint_shows_every_block(tmp_path, monkeypatch, capsys
     assert capsys.readouterr().out.count("_block_") == 6
 
 
+@pytest.mark.slow
 def test_seeds_differ_and_gradients_find_the_inverted_mask():
     result = run("vmap_examples_and_seeds.py")
     assert len(np.unique(result["losses"][:, -1])) == 4

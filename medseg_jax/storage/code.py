@@ -103,7 +103,8 @@ class _Describer:
             named = [getattr(value, name, None) for name in slots if not name.startswith("__")]
             return self.describe((type(value), getattr(value, "__dict__", {}), *named))
         # `jax.jit`, `jax.custom_vjp`, `staticmethod` and their like. A logger's state must not count.
-        wrapped = [getattr(value, name, None) for name in ("__name__", "__wrapped__", "fwd", "bwd", "jvp")]
+        rules = ("fwd", "bwd", "jvp") if _package_of(type(value)) == "jax" else ()
+        wrapped = [getattr(value, name, None) for name in ("__name__", "__wrapped__", *rules)]
         return self.describe((type(value), *wrapped))
 
     def _describe_function(self, function: types.FunctionType) -> Any:

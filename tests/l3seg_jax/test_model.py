@@ -75,8 +75,8 @@ def assert_matches_twin(config, size):
     "changes",
     [
         {},
-        {"projection": "lora", **V1_WITH_BERT},
-        {"projection": "dense"},
+        pytest.param({"projection": "lora", **V1_WITH_BERT}, marks=pytest.mark.slow),
+        pytest.param({"projection": "dense"}, marks=pytest.mark.slow),
         {"projection": "frozen", "fusion": False},
         pytest.param(DINOV2_WITH_ROBERTA, marks=pytest.mark.slow),
     ],

@@ -126,6 +126,7 @@ def test_a_run_records_its_precision_and_refuses_an_edit_to_our_own_loss(tmp_pat
         train(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_study_trains_anew_after_an_edit(medseg, phantoms, tmp_path):
     study = "title: t\nrecipe: pixels\nseeds: [0]\nrows: [{name: a, set: {loss.edited: 1}}]"
     (tmp_path / "study.yaml").write_text(study)

@@ -23,6 +23,7 @@ from tests.support import relative_error, shared
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from medseg_jax.cli import main; main()"
 
 
+@pytest.mark.slow
 def test_a_run_on_local_encoders(medseg, phantoms, tmp_path):
     swin = repositories.swin(2, image_size=64, window_size=4, embed_dim=8, depths=[1, 1], num_heads=[1, 2])
     vision = repositories.write_swin_v2(tmp_path / "swin", swin, mean=[0.1, 0.2, 0.3], std=[0.5, 0.6, 0.7])

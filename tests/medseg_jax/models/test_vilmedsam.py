@@ -171,6 +171,7 @@ def test_a_batch_equals_its_accumulated_images_even_with_an_empty_mask(scans):
     assert relative_error(results[1][1], results[0][1]) < 1e-3
 
 
+@pytest.mark.slow
 def test_ready_made_maps_need_no_clip_or_word_and_frozen_features_are_cached(
     medseg, phantoms, tmp_path, empty_cache
 ):

@@ -162,7 +162,8 @@ def test_the_authors_format_needs_their_preprocessing(medseg, vilmedsam, l3seg):
     np.testing.assert_equal(read_saved_model("back").variables, ours)
 
 
-@pytest.mark.parametrize("model", [pytest.param("trained_run", marks=pytest.mark.slow), "vilmedsam"])
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["trained_run", "vilmedsam"])
 def test_stablehlo_takes_any_batch_in_a_process_with_only_jax(medseg, request, model):
     run, rng = request.getfixturevalue(model), np.random.default_rng(0)
     medseg("export", run, "--to", "stablehlo", "--tokens", 12, "--out", "served")

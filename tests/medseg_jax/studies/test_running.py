@@ -5,7 +5,7 @@ import gc
 import json
 import shutil
 import statistics
-import types
+from unittest import mock
 
 import pytest
 from etils import epath
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("without_charts")
 QUICK = ("--set", "train.epochs=1")
 ELSEWHERE = "title: t\nrecipe: noted\nprotocol: leave-one-out\nseeds: [0]\nrows: [{name: a}]"
 # A run records its model's code with all that it refers to, but does not look inside one of these.
-WORK = types.SimpleNamespace(trained=[], interrupt_at=None)
+WORK = mock.sentinel.work
 
 
 @medseg_jax.register_model("noted")

@@ -8,6 +8,7 @@ import time
 import types
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
+from unittest import mock
 
 import jax
 import numpy as np
@@ -35,7 +36,7 @@ from tests.medseg_jax.runs import assert_same_run
 pytestmark = pytest.mark.usefixtures("without_charts")
 PATIENCE_SECONDS = 120
 # A run records its model's code with all that it refers to, but does not look inside one of these.
-CURRENT = types.SimpleNamespace(watch=None)
+CURRENT = mock.sentinel.current
 
 
 class Watch:
