@@ -53,3 +53,14 @@ def medseg(capsys):
         return err.partition("Error: ")[2] if fails else out
 
     return run
+
+
+@pytest.fixture(scope="session")
+def phantoms(tmp_path_factory):
+    from etils import epath
+
+    from medseg_jax.data.phantoms import write_phantoms
+
+    folder = tmp_path_factory.mktemp("data") / "phantoms"
+    write_phantoms(epath.Path(folder), {"train": 60, "val": 8, "test": 11})
+    return folder

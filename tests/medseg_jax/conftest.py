@@ -1,18 +1,9 @@
 import pytest
-from etils import epath
 
 import medseg_jax
-from medseg_jax.data.phantoms import write_phantoms
 from tests.medseg_jax import tiny
 
 QUICK = {"train.epochs": 3, "train.batch_size": 8}
-
-
-@pytest.fixture(scope="session")
-def phantoms(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("data") / "phantoms"
-    write_phantoms(epath.Path(folder), {"train": 60, "val": 8, "test": 11})
-    return folder
 
 
 @pytest.fixture(scope="session")
