@@ -77,7 +77,7 @@ def assert_matches_twin(config, size):
         {},
         pytest.param({"projection": "lora", **V1_WITH_BERT}, marks=pytest.mark.slow),
         pytest.param({"projection": "dense"}, marks=pytest.mark.slow),
-        {"projection": "frozen", "fusion": False},
+        pytest.param({"projection": "frozen", "fusion": False}, marks=pytest.mark.slow),
         pytest.param(DINOV2_WITH_ROBERTA, marks=pytest.mark.slow),
     ],
     ids=["l3", "lora on V1 and BERT", "dense", "frozen without text", "l3 on DINOv2 and RoBERTa"],
@@ -114,6 +114,7 @@ def test_a_prediction_depends_on_neither_padding_nor_the_batch():
     assert relative_error(apply(variables, images[1:], ids[:1, :4]), alone) > 1e-3
 
 
+@pytest.mark.slow
 def test_bfloat16_keeps_parameters_statistics_and_logits_in_float32():
     variables, inputs = example(SMALL)
     half = L3Seg(SMALL, jnp.bfloat16)

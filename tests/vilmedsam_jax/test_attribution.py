@@ -56,6 +56,7 @@ def test_each_setting_moves_the_map_without_compiling_again(change):
     assert m2ib._cache_size() == compiled
 
 
+@pytest.mark.slow
 def test_noise_follows_the_key_and_not_the_order_or_the_batch():
     maps = attribute(keys=keys(1, 2))
     assert relative_error(attribute(IMAGES[::-1], IDS[::-1], keys=keys(2, 1))[::-1], maps) < 1e-4

@@ -69,6 +69,7 @@ def test_eval_scores_the_masks_that_predict_writes(medseg, trained_run, phantoms
     assert metrics["controls"]["empty"]["dice_mean"] == empty["dice_mean"] != metrics["dice_mean"]
 
 
+@pytest.mark.slow
 def test_a_result_depends_on_neither_its_batch_nor_the_prompt_bucket(trained_run, phantoms):
     segmenter = medseg_jax.load(trained_run)
     images = [Image.open(path).convert("RGB") for path in sorted(phantoms.glob("images/test*"))[:2]]

@@ -26,6 +26,7 @@ def encoders(tmp_path_factory):
     }
 
 
+@pytest.mark.slow
 def test_changed_base_weights_are_kept_through_loading_and_init(encoders, tmp_path):
     segmenter = medseg_jax.create("l3seg-tiny", encoders)
     before = segmenter.logits(IMAGE, "the dark lesion")

@@ -158,6 +158,7 @@ class Plugged(medseg_jax.Model):
 """
 
 
+@pytest.mark.slow
 def test_the_command_takes_plugins_and_a_saved_model_imports_nothing(medseg, phantoms, tmp_path, monkeypatch):
     (tmp_path / "my_parts.py").write_text(PLUGIN)
     command = [

@@ -109,6 +109,7 @@ def test_maps_depend_on_seed_content_and_prompt_alone_and_are_cached(scans, tmp_
     assert (maps("a", [0], seed=1) != first[:1]).any()
 
 
+@pytest.mark.slow
 def test_each_folder_has_its_own_word_and_bottleneck(medseg, phantoms, tmp_path, empty_cache):
     other = shutil.copytree(phantoms, tmp_path / "other")
     folders = [
