@@ -104,6 +104,11 @@ def with_model_of(recipe: Recipe, trained: Recipe, kept: Collection[str]) -> Rec
     return override(recipe, {key: model[key] for key in inherited if key not in kept})
 
 
+def with_bit_depth_rule(recipe: Recipe) -> Recipe:
+    """For a run or model whose format is older than the recorded rules: it keeps the one that it learnt."""
+    return recipe if recipe.data.window else override(recipe, {"data.window": "bit_depth"})
+
+
 def to_yaml(recipe: Recipe) -> str:
     return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 

@@ -1,7 +1,8 @@
 """The keys that every recipe has, with their types, limits and roles. docs/recipes.md explains them."""
 
 import re
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import (
     BaseModel,
@@ -11,6 +12,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveInt,
     SerializeAsAny,
+    TypeAdapter,
 )
 
 from medseg_jax.config.roles import Role
@@ -21,6 +23,7 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 ImageSize = Annotated[int, Field(ge=32, le=2048)]
 Precision = Literal["auto", "float32", "bfloat16"]
+Rule = Literal["robust", "ct", "bit_depth"]
 Sharding = Literal["data", "full"]
 PromptLevel = Literal["full", "part_a", "word", "p0", "p1", "p2", "p3", "p4", "p5", "p6", "p7", "p8", "p9"]
 
@@ -68,10 +71,23 @@ def _split_pair(value: object) -> object:
     return re.split(r"[,;/\s]+", value.strip("[]() ")) if isinstance(value, str) else value
 
 
+def _unless_named(value: object, check_pair: Callable[[object], object]) -> object:
+    return value.lower() if isinstance(value, str) and value.lower() in get_args(Rule) else check_pair(value)
+
+
+def _joined(value: object) -> object:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+
 # A centre and a width, in the image's own units, as in `40,400`.
+_Pair = TypeAdapter[tuple[float, float]](
+    Annotated[tuple[Annotated[float, Field(allow_inf_nan=False)], Positive], BeforeValidator(_split_pair)]
+)
 Window = Annotated[
-    tuple[Annotated[float, Field(allow_inf_nan=False)], Positive], BeforeValidator(_split_pair)
+    tuple[float, float] | Rule, BeforeValidator(lambda value: _unless_named(value, _Pair.validate_python))
 ]
+# Values or colours, with commas between them.
+Labels = Annotated[str, BeforeValidator(_joined)]
 
 
 class Folder(OpenSchema):
@@ -79,7 +95,8 @@ class Folder(OpenSchema):
 
     path: str
     text: str | None = None
-    label: str | None = None
+    label: Labels | None = None
+    ignore: Labels | None = None
     prompts: PromptLevel | None = None
     window: Window | None = None
 
@@ -87,7 +104,8 @@ class Folder(OpenSchema):
 class DataSettings(Schema):
     folders: Annotated[tuple[Folder, ...], Role.LOCATION] = ()
     text: Annotated[str | None, Role.USE] = None
-    label: Annotated[str | None, Role.USE] = None
+    label: Annotated[Labels | None, Role.USE] = None
+    ignore: Annotated[Labels | None, Role.USE] = None
     prompts: Annotated[PromptLevel, Role.USE] = "full"
     window: Annotated[Window | None, Role.USE] = None
     validation_fraction: Annotated[Fraction, Role.USE] = 0.1

@@ -11,6 +11,7 @@ from jaxtyping import Bool
 from PIL import Image
 
 from medseg_jax.data.formats.images import DecodedImage
+from medseg_jax.data.formats.intensity import Window
 
 FolderSettings = tuple[tuple[str, Any], ...]
 
@@ -19,6 +20,7 @@ class Sample(NamedTuple):
     picture: DecodedImage
     truth: Bool[np.ndarray, "h w"]
     attribution: Image.Image | None = None
+    ignored: Bool[np.ndarray, "h w"] | None = None
 
 
 class Source(Protocol):
@@ -51,8 +53,9 @@ class Case:
     attribution: epath.Path | None = None
     model_settings: FolderSettings = ()
     slice: int | None = None
-    window: tuple[float, float] | None = None
+    window: Window | None = None
     source: Source | None = None
+    ignore: str | None = None
 
     @property
     def prompt(self) -> str:

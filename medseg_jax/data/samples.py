@@ -10,7 +10,7 @@ from etils import epath
 
 from medseg_jax.data.case import Case, Sample
 from medseg_jax.data.formats.images import DecodedImage, array_to_rgb, is_volume, read_content
-from medseg_jax.data.formats.intensity import Window, to_8_bits
+from medseg_jax.data.formats.intensity import Window, as_hashed, to_8_bits
 from medseg_jax.data.formats.masks import read_mask, select_voxels
 from medseg_jax.data.formats.pictures import read_image, read_picture
 from medseg_jax.data.problems import Problems
@@ -65,7 +65,7 @@ def digests_of(cases: Sequence[Case]) -> list[tuple[str, str]]:
             case.label,
             case.attribution and digest[case.attribution],
         )
-        view = [each for each in (case.slice, case.window) if each is not None]
+        view = [each for each in (case.slice, as_hashed(case.window)) if each is not None]
         return digest[case.image], fingerprint(*truth, *view)
 
     return [case.source.digests if case.source else of_files(case) for case in cases]

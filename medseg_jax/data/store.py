@@ -150,7 +150,7 @@ class PreparedCases(OfflineBuilder, skip_registration=True):  # type: ignore[cal
 
 def _prepare_each(cases: Sequence[Case], preprocessing: Preprocessing) -> Iterator[tuple[Arrays, PackedMask]]:
     def prepare_one(_: Case, read: Callable[[], Sample]) -> tuple[Arrays, PackedMask]:
-        picture, truth, attribution = read()
+        picture, truth, attribution, _ = read()
         arrays = {**preprocessing.inputs(picture.image, attribution), "mask": preprocessing.target(truth)}
         bits, (height, width) = zlib.compress(np.packbits(truth).tobytes()), truth.shape
         return arrays, PackedMask(bits, height, width, picture.spacing)
@@ -177,7 +177,8 @@ def prepare(cases: Sequence[Case], preprocessing: Preprocessing) -> list[Example
         return [Example(case, *digests[row], rows, row) for row, case in enumerate(cases)]
     # The leader goes first. The others then find its result, unless each host has a cache of its own.
     digests = [(image, truth) for image, truth in cluster.from_leader(lambda: digests_of(cases))]
-    key = fingerprint(_READING_CODE, code_fingerprint(preprocessing, with_own_code=True), digests)
+    windows = [case.window for case in cases]
+    key = fingerprint(_READING_CODE, code_fingerprint(preprocessing, with_own_code=True), digests, windows)
     open_store = functools.cache(lambda: Store(cache.claim(f"data-{key}"), cases, preprocessing))
     cluster.from_leader(lambda: len(open_store()))
     return [Example(case, *digests[row], open_store(), row) for row, case in enumerate(cases)]

@@ -30,8 +30,8 @@ def read_dicom(path: epath.Path, window: Window | None) -> DecodedImage:
             return DecodedImage(array_to_rgb(stored), _spacing(dataset))
         values = _rescaled(stored, dataset)
         deep = values.dtype != np.uint8
-        grey = None if deep and window else _own_window(values, dataset)
-        grey = to_8_bits(values, window) if grey is None else grey
+        grey = None if deep and isinstance(window, tuple) else _own_window(values, dataset)
+        grey = to_8_bits(values, window, dataset.get("Modality") == "CT") if grey is None else grey
         inverted = dataset.PhotometricInterpretation == "MONOCHROME1"
         return DecodedImage(array_to_rgb(255 - grey if inverted else grey), _spacing(dataset), deep)
 

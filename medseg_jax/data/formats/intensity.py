@@ -5,10 +5,11 @@ import math
 import numpy as np
 from jaxtyping import Shaped, UInt8
 
+from medseg_jax.config.settings import Rule
 from medseg_jax.errors import UserError
 
-# A centre and a width.
-Window = tuple[float, float]
+# A centre and a width, or the name of a rule.
+Window = tuple[float, float] | Rule
 # The window of a model whose folders had different ones. It is good for 8-bit images only.
 UNDECIDED: Window = (math.nan, math.nan)
 _BIT_DEPTHS = (8, 10, 12, 14, 16)
@@ -20,9 +21,12 @@ _CT_VALUES, _CT_PER_METAL = (-1024, 3071), 20
 
 
 def to_8_bits(
-    values: Shaped[np.ndarray, "*shape"], window: Window | None = None
+    values: Shaped[np.ndarray, "*shape"], window: Window | None = None, is_ct: bool | None = None
 ) -> UInt8[np.ndarray, "*shape"]:
-    """One scale for the whole of an image or volume. 8-bit values are taken to be windowed already."""
+    """One scale for the whole of an image or volume. 8-bit values are taken to be windowed already.
+
+    `is_ct` is what the file says of itself, if anything.
+    """
     if values.dtype == np.uint8:
         return values
     require_decided(window)
@@ -30,7 +34,7 @@ def to_8_bits(
         finite = values[np.isfinite(values)]
         low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
         values = np.nan_to_num(values, nan=low, neginf=low, posinf=high)
-    return stretch(values, *(bounds(window) if window else _natural_range(values)))
+    return stretch(values, *(bounds(window) if isinstance(window, tuple) else _natural_range(values)))
 
 
 def require_decided(window: Window | None) -> None:
@@ -38,7 +42,12 @@ def require_decided(window: Window | None) -> None:
         raise UserError("The model was trained with several windows. Choose one with `data.window=...`")
 
 
-def bounds(window: Window) -> tuple[float, float]:
+def as_hashed(window: Window | None) -> Window | None:
+    """Stored runs hash the rule of their time as no window at all."""
+    return None if window == "bit_depth" else window
+
+
+def bounds(window: tuple[float, float]) -> tuple[float, float]:
     centre, width = window
     return centre - width / 2, centre + width / 2
 

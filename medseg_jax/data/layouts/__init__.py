@@ -64,9 +64,11 @@ def read_data_set(folder: Folder, defaults: DataSettings, problems: Problems) ->
     found = _recognise(root, options)
     text = defaults.text if folder.text is None else folder.text
     prompts = None if text is None else (clean_prompt(text, "data.text"),)
-    own = tuple(folder.further.items())
+    own, ignore = tuple(folder.further.items()), folder.ignore or defaults.ignore
     # The text comes first, because rows that it makes alike are merged.
-    cases = [case.but(prompts=prompts or case.prompts, model_settings=own) for case in found.cases]
+    cases = [
+        case.but(prompts=prompts or case.prompts, model_settings=own, ignore=ignore) for case in found.cases
+    ]
     return DataSet(found.layout, cases if found.layout == "TFDS" else complete(cases, root, options))
 
 
