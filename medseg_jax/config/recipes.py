@@ -1,5 +1,6 @@
 """Recipes as flat keys: reading, checking, changing and comparing them."""
 
+import fnmatch
 import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar
@@ -12,9 +13,11 @@ from medseg_jax.config.settings import DataSettings, Folder, ModelSettings, Open
 from medseg_jax.config.yaml_files import locate, read_yaml
 from medseg_jax.errors import UserError, suggest
 from medseg_jax.storage.files import PathLike, absolute
+from medseg_jax.storage.hashes import fingerprint
 
 Flat = dict[str, Any]
 S = TypeVar("S", bound=Schema)
+_HIDDEN = "hidden://"
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> Flat:
@@ -80,15 +83,28 @@ def override_trained(recipe: Recipe, overrides: Mapping[str, Any]) -> Recipe:
     return changed
 
 
+def refuse_unused(overrides: Mapping[str, Any], used: Collection[str], what: str) -> None:
+    """`used` has the keys, or patterns such as `model.*`, that the job called `what` reads."""
+    for key in flatten(overrides):
+        if not any(fnmatch.fnmatchcase(key, pattern) for pattern in used):
+            raise UserError(f"{key} has no effect on {what}, so leave it out. It reads {', '.join(used)}.")
+
+
+def place_of(path: PathLike) -> str:
+    """Stands for a path in what gets passed on. It is too short to confirm a guess at a patient's name."""
+    path = os.fspath(path)
+    return path if path.startswith(_HIDDEN) else _HIDDEN + fingerprint(str(absolute(path)))[:6]
+
+
 def with_folders(recipe: Recipe, paths: Sequence[PathLike]) -> Recipe:
     """The recipe on the data at `paths`, or else on its own. A folder that it lists keeps its settings."""
-    listed = [folder.model_dump() | {"path": str(absolute(folder.path))} for folder in recipe.data.folders]
+    listed = [folder.model_dump() | {"path": _resolved(folder.path)} for folder in recipe.data.folders]
     chosen = [
-        entry
+        entry | {"path": path}
         for path in dict.fromkeys(str(absolute(path)) for path in paths)
-        for entry in [entry for entry in listed if entry["path"] == path] or [{"path": path}]
+        for entry in [entry for entry in listed if entry["path"] in (path, place_of(path))] or [{}]
     ]
-    if not chosen and not listed:
+    if not chosen and (not listed or listed[0]["path"].startswith(_HIDDEN)):
         raise UserError("There is no data to use. Give a folder as `data`.")
     return override(recipe, {"data.folders": chosen or listed})
 
@@ -111,6 +127,10 @@ def with_bit_depth_rule(recipe: Recipe) -> Recipe:
 
 def to_yaml(recipe: Recipe) -> str:
     return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def _resolved(path: str) -> str:
+    return path if path.startswith(_HIDDEN) else str(absolute(path))
 
 
 def _nest(flat: Flat, sections: Mapping[str, Any]) -> dict[str, Any]:

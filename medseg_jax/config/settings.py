@@ -111,6 +111,10 @@ class DataSettings(Schema):
     validation_fraction: Annotated[Fraction, Role.USE] = 0.1
     shots: Annotated[PositiveInt | None, Role.USE] = None
 
+    @property
+    def ignores_pixels(self) -> bool:
+        return any(part.ignore is not None for part in (self, *self.folders))
+
 
 class LossSettings(OpenSchema):
     """Each term's weight. Further keys are the weights of registered terms."""

@@ -10,6 +10,8 @@ from jaxtyping import Array, Bool, Float, Int, Num
 from medseg_jax.data.case import FolderSettings
 
 Arrays = Mapping[str, np.ndarray]
+# In a resized mask, the pixels that `data.ignore` names.
+IGNORED = 255
 
 
 class Batch(struct.PyTreeNode):
@@ -17,7 +19,7 @@ class Batch(struct.PyTreeNode):
 
     Attributes:
         image: RGB from 0 to 255; integers until an augmentation changes them.
-        mask: The truth, 0 or 1, in training.
+        mask: The truth, 0 or 1, in training. Pixels that `data.ignore` names are 255.
         text: The prompts' features, for a model that has a text encoder.
         text_mask: False where those are padding.
         tokens: The ids that the features came from.

@@ -13,13 +13,14 @@ from jaxtyping import Array, Float
 from medseg_jax.config.settings import Recipe
 from medseg_jax.data import augmentation
 from medseg_jax.data.augmentation import Augmentation
-from medseg_jax.data.batch import Batch
+from medseg_jax.data.batch import IGNORED, Batch
 from medseg_jax.errors import UserError
 from medseg_jax.models.model import Model
 from medseg_jax.models.registry import MODELS
 from medseg_nn import losses
 
 Loss = Callable[[Float[Array, "b h w"], Float[Array, "b h w"]], Float[Array, ""]]
+_SURE = 30.0
 
 
 def stream_key(key: jax.Array, name: str) -> jax.Array:
@@ -45,6 +46,8 @@ def built_in_terms(recipe: Recipe) -> dict[str, Loss]:
 def weighted_loss(recipe: Recipe, own: Mapping[str, Loss], logits: Array, masks: Array) -> Float[Array, ""]:
     """A term that gives a value for each image or pixel is averaged."""
     weights, masks = recipe.loss.model_dump(), masks.astype(jnp.float32)
+    if recipe.data.ignores_pixels:  # As sure background, they add nothing to any term or its gradient.
+        logits, masks = jnp.where(masks == IGNORED, -_SURE, logits), jnp.where(masks == IGNORED, 0, masks)
     terms = {name: term for name, term in (built_in_terms(recipe) | dict(own)).items() if weights[name]}
     values = [
         weights[name] * jnp.mean(term(logits, masks)).astype(jnp.float32) for name, term in terms.items()
@@ -62,6 +65,17 @@ def loss_probe(recipe: Recipe) -> float:
 
 
 def augment(model: Model, own: Mapping[str, Augmentation], key: jax.Array, batch: Batch) -> Batch:
+    """Ignored pixels move with the image, as a map."""
+    if not model.recipe.data.ignores_pixels:
+        return _augment(model, own, key, batch)
+    ignored = batch.mask == IGNORED
+    maps = {**batch.maps, "ignored": ignored.astype(jnp.float32)}
+    batch = _augment(model, own, key, batch.replace(mask=jnp.where(ignored, 0, batch.mask), maps=maps))
+    maps = dict(batch.maps)
+    return batch.replace(mask=jnp.where(maps.pop("ignored") > 0.5, IGNORED, batch.mask), maps=maps)
+
+
+def _augment(model: Model, own: Mapping[str, Augmentation], key: jax.Array, batch: Batch) -> Batch:
     """The model's own augmentation, then the built-in ones, then the user's."""
     settings = model.recipe.augment
     if model.augmentation:
