@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +17,10 @@ from medseg_jax.data.formats.intensity import Window, bounds, stretch, to_8_bits
 from medseg_jax.errors import UserError
 
 # What anonymisers write for every patient alike.
-_PLACEHOLDERS = {b"", b"0", b"anon", b"anonymous", b"anonymized", b"anonymised", b"none", b"unknown"}
+_PLACEHOLDER = re.compile(
+    rb"0*|x+|(patient|subject)?(id)?|(anon(ym(ous|i[sz]ed)?)?|deidentified|unknown|no|dummy)(patient)?(id)?"
+    rb"|none|null|nan?|removed|redacted|empty|blank|default|unspecified|not(available|specified|provided)"
+)
 _FRAME_GROUPS = ("PixelValueTransformationSequence", "FrameVOILUTSequence", "PixelMeasuresSequence")
 
 
@@ -42,14 +46,27 @@ def read_stored_values(path: epath.Path) -> tuple[Shaped[np.ndarray, "h w *c"], 
 
 
 def patient_id(path: epath.Path) -> bytes | None:
-    """For telling patients apart in memory. It must reach no output."""
+    """For telling patients apart in memory, by their study where they have no ID. It must reach no output."""
+    patient, study = _raw_fields(path, "PatientID", "StudyInstanceUID")
+    if not _PLACEHOLDER.fullmatch(re.sub(rb"[\s_./^#*?()<>\[\]-]", b"", patient.lower())):
+        return patient
+    # No ID holds a backslash.
+    return b"\\" + study if study else None
+
+
+def modality_of(path: epath.Path) -> str | None:
+    """Such as CT or MR, from the header alone."""
+    return _raw_fields(path, "Modality")[0].decode("ascii", "replace").upper() or None
+
+
+def _raw_fields(path: epath.Path, *keywords: str) -> list[bytes]:
+    """Raw, because pydicom would quote a malformed value in a warning."""
     # Whatever is wrong with the file is reported when its pixels are read.
     with contextlib.suppress(Exception), path.open("rb") as file:
-        dataset = pydicom.dcmread(file, stop_before_pixels=True, force=True, specific_tags=["PatientID"])
-        # Raw, because pydicom would quote a malformed value in a warning.
-        value = dataset.get_item("PatientID").value.strip(b" \0")
-        return None if value.lower() in _PLACEHOLDERS else value
-    return None
+        dataset = pydicom.dcmread(file, stop_before_pixels=True, force=True, specific_tags=list(keywords))
+        items = [dataset.get_item(keyword) for keyword in keywords]
+        return [(getattr(item, "value", None) or b"").strip(b" \0") for item in items]
+    return [b""] * len(keywords)
 
 
 @contextlib.contextmanager
