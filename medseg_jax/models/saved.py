@@ -1,6 +1,7 @@
 """The portable model folder. docs/formats.md describes it."""
 
 import dataclasses
+import hashlib
 import types
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
@@ -26,13 +27,17 @@ _NONE: Mapping[str, Any] = types.MappingProxyType({})
 
 @dataclasses.dataclass(frozen=True)
 class SavedModel:
-    """`seen` has the digests of the images that it was trained and validated on, by split."""
+    """`seen` has the digests of the images that it was trained and validated on, by split.
+
+    `digest` is the SHA-256 of its weights file.
+    """
 
     folder: epath.Path
     recipe: Recipe
     description: dict[str, Any]
     seen: dict[str, list[str]]
     variables: Tree
+    digest: str
 
 
 class BaseReference(NamedTuple):
@@ -105,7 +110,7 @@ def read_model_folder(location: PathLike, parse_recipe: Callable[[Mapping[str, A
         raise UserError(f"{path} holds no trained model. Give a run that has finished an epoch.")
     content = read_versioned_json(folder / DESCRIPTION, FORMAT_VERSION)
     try:
-        tensors = safetensors.numpy.load((folder / _WEIGHTS).read_bytes())
+        tensors = safetensors.numpy.load(weights := (folder / _WEIGHTS).read_bytes())
     except safetensors.SafetensorError as error:
         raise UserError(f"{folder / _WEIGHTS} is truncated or damaged ({error}). Copy it again.") from error
     bases = content["model"]["bases"]
@@ -113,7 +118,8 @@ def read_model_folder(location: PathLike, parse_recipe: Callable[[Mapping[str, A
         if base["source"].startswith(INSIDE):
             base["source"] = str(folder / base["source"].removeprefix(INSIDE))
     recipe = _with_sources(parse_recipe(content["recipe"]), bases)
-    return SavedModel(folder, recipe, content["model"], content["seen"], unflatten_dict(tensors, sep="/"))
+    variables, digest = unflatten_dict(tensors, sep="/"), hashlib.sha256(weights).hexdigest()
+    return SavedModel(folder, recipe, content["model"], content["seen"], variables, digest)
 
 
 def _with_sources(recipe: Recipe, bases: Mapping[str, Any]) -> Recipe:
