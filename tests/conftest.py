@@ -8,6 +8,7 @@ from hypothesis import settings
 
 # Before JAX is imported: tests stay out of the user's cache, and share what they compile.
 _CACHE = tempfile.TemporaryDirectory(prefix="medseg-tests-")
+os.environ["XDG_STATE_HOME"] = os.path.join(_CACHE.name, "state")
 os.environ["MEDSEG_CACHE"] = _CACHE.name
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(_CACHE.name, "compiled"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")

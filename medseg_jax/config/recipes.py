@@ -110,14 +110,21 @@ def with_folders(recipe: Recipe, paths: Sequence[PathLike]) -> Recipe:
 
 
 def with_model_of(recipe: Recipe, trained: Recipe, kept: Collection[str]) -> Recipe:
-    """The recipe with the architecture and bases that another one `trained`, except for the `kept` keys."""
+    """The recipe with the model that another one `trained`, except for the `kept` keys."""
     if trained.model.family != recipe.model.family:
         raise UserError(
             f"{recipe.init} is a {trained.model.family} model, which this recipe cannot start from."
         )
     model = flatten(trained.model.model_dump(), "model.")
-    inherited = [key for key in model if trained.role_of(key) in (Role.ARCHITECTURE, Role.LOCATION)]
+    fixed = [key for key in model if trained.role_of(key) in (Role.ARCHITECTURE, Role.LOCATION)]
+    inherited = fixed + reading_keys(trained)
     return override(recipe, {key: model[key] for key in inherited if key not in kept})
+
+
+def reading_keys(recipe: Recipe) -> list[str]:
+    """The model's keys that say how it reads an image, such as M2IB's. Precision is the machine's affair."""
+    keys = flatten(recipe.model.model_dump(exclude={"precision"}), "model.")
+    return [key for key in keys if recipe.role_of(key) is Role.USE]
 
 
 def with_bit_depth_rule(recipe: Recipe) -> Recipe:

@@ -159,7 +159,7 @@ class TrainSettings(Schema):
     monitor: Literal["dice_pooled", "dice_mean"] = "dice_pooled"
     patience: PositiveInt | None = None
     validate_every_epochs: PositiveInt = 1
-    batch_size: Annotated[PositiveInt, Role.USE]
+    batch_size: Annotated[PositiveInt, Field(le=65_536), Role.USE]
     micro_batch_size: Annotated[PositiveInt | None, Role.MICRO_BATCH] = None
     sharding: Annotated[Sharding, Role.MACHINE] = "data"
     optimizer: str = "adamw"

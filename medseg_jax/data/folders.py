@@ -8,6 +8,7 @@ from medseg_jax.config.settings import DataSettings, Recipe
 from medseg_jax.data.case import Case
 from medseg_jax.data.layouts import read_cases
 from medseg_jax.data.records import Data, as_sequence, is_path, read_records
+from medseg_jax.data.scales import with_scale
 
 RECORDS = "the list of records"
 
@@ -27,23 +28,40 @@ def with_data(recipe: Recipe, data: Data | None) -> tuple[Recipe, Sequence[objec
     return override(recipe, {"data.folders": []}), items
 
 
-def list_data(settings: DataSettings, records: Sequence[object] | None = None) -> list[Listing]:
+def list_data(
+    settings: DataSettings, records: Sequence[object] | None = None, decide: bool = True
+) -> list[Listing]:
+    """With `decide`, for a model that has no rule for intensities yet, each data set gets its own."""
     if records is not None:
-        return [Listing(RECORDS, read_records(records, settings))]
-    return [Listing(folder.path, read_cases(folder, settings)) for folder in settings.folders]
+        listings = [Listing(RECORDS, read_records(records, settings))]
+    else:
+        listings = [Listing(folder.path, read_cases(folder, settings)) for folder in settings.folders]
+    if not decide:
+        return listings
+    listings = [Listing(name, with_scale(cases)) for name, cases in listings]
+    if {cases[0].window for _, cases in listings} != {None, "robust"}:
+        return listings
+    # The model will stretch every new image, so it learns from stretched pictures too.
+    return [
+        Listing(name, [case if case.source else case.but(window="robust") for case in cases])
+        for name, cases in listings
+    ]
 
 
 def with_words(recipe: Recipe, listings: Sequence[Listing]) -> Recipe:
     """Note in the recipe what prediction will need of each folder.
 
     That is the one word of a folder that sets keys of the model, so that the word alone finds them later,
-    and the window that a TFDS data set was prepared with.
+    and how its pixels were read.
     """
+    if not recipe.data.folders:
+        return override(recipe, {"data.window": listings[0].cases[0].window})
     entries = [folder.model_dump() for folder in recipe.data.folders]
     for entry, (_, cases) in zip(entries, listings, strict=False):
         words = {prompt for case in cases for prompt in case.prompts}
         if len(words) == 1 and cases[0].model_settings:
             entry["text"] = words.pop()
-        if cases[0].source and cases[0].window != recipe.data.window:
-            entry["window"] = cases[0].window
+        for key in ("window", "ignore"):
+            if (own := getattr(cases[0], key)) != getattr(recipe.data, key):
+                entry[key] = own
     return override(recipe, {"data.folders": entries})

@@ -138,7 +138,7 @@ def read_records(records: Sequence[Any], settings: DataSettings) -> list[Case]:
     options = Options(settings.prompts, settings.label, settings.window, Problems())
     in_files = [case for case in cases if not case.source]
     completed = complete(in_files, epath.Path(), options) if in_files else []
-    return completed + [case for case in cases if case.source]
+    return [case.but(ignore=settings.ignore) for case in completed + [c for c in cases if c.source]]
 
 
 def _case_of(record: Any, where: str, fetch: Callable[[], Any], settings: DataSettings) -> Case:
@@ -157,11 +157,14 @@ def _case_of(record: Any, where: str, fetch: Callable[[], Any], settings: DataSe
         )
     if is_path(image) and is_volume(epath.Path(image)):
         raise UserError(f"{image} is a volume, so the mask of {where} must be a NIfTI file too.")
-    digests = _digest(image, where), fingerprint(_digest(mask, where), settings.label, settings.window)
-    source = InMemory(fetch, digests)
-    return Case(
-        name_given(record, where), epath.Path(where), (), *details, window=settings.window, source=source
+    # A rule's name is left out, since a run begins before it has one and resumes with it.
+    reading = (
+        settings.window if isinstance(settings.window, tuple) else None,
+        *filter(None, [settings.ignore]),
     )
+    digests = _digest(image, where), fingerprint(_digest(mask, where), settings.label, *reading)
+    case = Case(name_given(record, where), epath.Path(where), (), *details)
+    return case.but(window=settings.window, source=InMemory(fetch, digests))
 
 
 def _digest(value: Any, where: str) -> str:

@@ -5,6 +5,8 @@ from typing import Any
 
 from medseg_jax.config.recipes import flatten, override, override_trained, with_model_of
 from medseg_jax.config.settings import Recipe
+from medseg_jax.data.formats.intensity import UNDECIDED, Window, require_decided
+from medseg_jax.data.windows import window_for_new_images
 from medseg_jax.inference.predictor import Predictor
 from medseg_jax.inference.segmenter import Segmenter
 from medseg_jax.models.registry import RecipeLike, build_model, load_recipe, read_saved_model
@@ -29,7 +31,7 @@ def load(run: PathLike, overrides: Mapping[str, Any] | None = None) -> Segmenter
     configure_for_python()
     saved = read_saved_model(run)
     model = build_model(for_use(saved.recipe, overrides or {}), saved)
-    return Segmenter(Predictor(model), saved.folder, saved.seen)
+    return Segmenter(Predictor(model), saved.folder, saved.seen, saved.digest)
 
 
 @user_errors()
@@ -47,13 +49,26 @@ def create(recipe: RecipeLike, overrides: Mapping[str, Any] | None = None) -> Se
 
 
 def with_start(recipe: Recipe, overrides: Mapping[str, Any]) -> tuple[Recipe, SavedModel | None]:
-    """A model named by `init` brings its own architecture and bases, except for the keys in `overrides`."""
+    """A model named by `init` brings its architecture, bases and window, except for the keys in `overrides`."""
     if not recipe.init:
         return recipe, None
     start = read_saved_model(recipe.init)
-    recipe = with_model_of(recipe, start.recipe, flatten(overrides))
-    say(f"Starting from the model in {start.folder}, with its encoders and architecture.")
+    kept = flatten(overrides)
+    recipe = with_model_of(recipe, start.recipe, kept)
+    if "data.window" not in kept and recipe.data.window is None:
+        recipe = override(recipe, {"data.window": _inherited_window(start.recipe, recipe)})
+    say(f"Starting from the model in {start.folder}, with its encoders, architecture and window.")
     return recipe, start
+
+
+def _inherited_window(trained: Recipe, recipe: Recipe) -> Window | None:
+    """Of several, the new data decides between rules, but only the user can between given windows."""
+    if (window := window_for_new_images(trained)) is not UNDECIDED:
+        return window
+    were_given = any(isinstance(part.window, tuple) for part in (trained.data, *trained.data.folders))
+    if were_given and not (recipe.data.folders and all(folder.window for folder in recipe.data.folders)):
+        require_decided(window)
+    return None
 
 
 def for_use(trained: Recipe, overrides: Mapping[str, Any]) -> Recipe:

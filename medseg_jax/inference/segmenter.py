@@ -13,11 +13,10 @@ from flax.errors import InvalidRngError
 from jaxtyping import Bool, Float
 
 from medseg_jax.config.recipes import override
-from medseg_jax.config.settings import Recipe
 from medseg_jax.data.batch import Batch
 from medseg_jax.data.case import Case
 from medseg_jax.data.formats.images import array_to_rgb, is_volume
-from medseg_jax.data.formats.intensity import UNDECIDED, Window, to_8_bits
+from medseg_jax.data.formats.intensity import Window, naming, to_8_bits
 from medseg_jax.data.formats.pictures import ImageLike, as_picture
 from medseg_jax.data.outputs import list_images
 from medseg_jax.data.records import (
@@ -30,6 +29,7 @@ from medseg_jax.data.records import (
     is_record,
     prompts_of,
 )
+from medseg_jax.data.windows import window_for_new_images, with_shared_window
 from medseg_jax.errors import UserError
 from medseg_jax.inference.predictor import Predictor, Request
 from medseg_jax.inference.saving import save_variables
@@ -65,8 +65,9 @@ class Segmenter:
         predictor: Predictor,
         folder: epath.Path | None = None,
         seen: Mapping[str, list[str]] | None = None,
+        digest: str | None = None,
     ) -> None:
-        self.predictor, self.model, self.folder = predictor, predictor.model, folder
+        self.predictor, self.model, self.folder, self.digest = predictor, predictor.model, folder, digest
         self.recipe = with_shared_window(self.model.recipe)
         self.seen = dict(seen or {"train": [], "val": []})
         self.validation: Scores | None = None
@@ -122,7 +123,7 @@ class Segmenter:
                     f"There are {count} images and {len(texts)} texts. Give one for all, or one each."
                 )
             self.model.prepare_prompts(p for own in texts for p in self._prompts(own)[0] if self._reads_text)
-        return self._masks(_paired(items, texts, self.recipe.data.text), self.predictor.batch_size(count))
+        return self._masks(_paired(items, texts), self.predictor.batch_size(count))
 
     @property
     def module(self) -> Any:
@@ -230,7 +231,8 @@ class Segmenter:
         from medseg_jax.data.formats.nifti import read_volume
 
         (values, geometry), predictor = read_volume(path), self.predictor
-        slices = to_8_bits(values, self.window)
+        with naming(path):
+            slices = to_8_bits(values, self.window)
         requests = in_threads(lambda grey: predictor.request(array_to_rgb(grey), prompts), slices)
         logits = np.empty((len(prompts), *slices.shape), np.float32)
         for index, answer in enumerate(predictor.stream(requests, predictor.batch_size(len(slices)))):
@@ -240,19 +242,6 @@ class Segmenter:
 
 def to_probabilities(logits: Float[np.ndarray, "h w"]) -> Float[np.ndarray, "h w"]:
     return 0.5 + 0.5 * np.tanh(logits / 2)
-
-
-def with_shared_window(recipe: Recipe) -> Recipe:
-    """A window that all the training folders had holds for other data too."""
-    windows = {folder.window or recipe.data.window for folder in recipe.data.folders}
-    shared = windows.pop() if len(windows) == 1 else recipe.data.window
-    return recipe if shared == recipe.data.window else override(recipe, {"data.window": shared})
-
-
-def window_for_new_images(recipe: Recipe) -> Window | None:
-    """For those deeper than 8 bits, as in training."""
-    data = recipe.data
-    return UNDECIDED if {folder.window for folder in data.folders} - {None, data.window} else data.window
 
 
 def _is_volume(image: Any) -> TypeGuard[PathLike]:
@@ -267,18 +256,15 @@ def _many_images(images: Any) -> Iterable[Any]:
     return images if isinstance(images, Iterator | list | tuple) else as_sequence(images, "`images`")
 
 
-def _paired(
-    items: Iterable[Any], texts: Iterable[Any], data_text: str | None
-) -> Iterator[tuple[ImageLike, Prompts]]:
-    """A model's `data_text` takes the place of a record's own, as in `evaluate`."""
+def _paired(items: Iterable[Any], texts: Iterable[Any]) -> Iterator[tuple[ImageLike, Prompts]]:
     remaining = iter(texts)
     for item in each_of(items):
         text: Any = next(remaining, ...)
         if text is ...:
             raise UserError("There are more images than texts. Give one for all, or one each.")
         if is_record(item, "image"):
-            if text is None and data_text is None:
-                text = next(iter(prompts_of(field_of(item, "text"), "text")), None)
+            if text is None:
+                text = next(filter(None, prompts_of(field_of(item, "text"), "text")), None)
             item = field_of(item, "image")
         yield item, text
     if isinstance(texts, list) and next(remaining, ...) is not ...:

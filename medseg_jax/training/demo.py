@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from medseg_jax.config.recipes import with_folders
+from medseg_jax.config.recipes import override, with_folders
 from medseg_jax.data.phantoms import write_phantoms
 from medseg_jax.evaluation.evaluate import evaluate
 from medseg_jax.metrics.results import Scores
@@ -23,7 +23,7 @@ def demo(out: PathLike, overrides: Mapping[str, Any]) -> tuple[Scores, Run]:
     run = Run(absolute(out))
     phantoms = run.folder / PHANTOMS
     recipe = with_folders(load_recipe("l3seg-tiny", overrides), [phantoms])
-    run.check(recipe)
+    run.check(override(recipe, run.settled(recipe, overrides)))
     if not (phantoms / "prompts.csv").exists():
         say(f"Drawing {sum(_SCANS.values())} phantom scans.")
         write_phantoms(phantoms, _SCANS)

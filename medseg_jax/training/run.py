@@ -6,14 +6,21 @@ import importlib.metadata
 import math
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import filelock
 import jax
 from etils import epath
 
-from medseg_jax.config.recipes import forbidden_changes, settings_of, to_yaml
+from medseg_jax.config.recipes import (
+    Flat,
+    forbidden_changes,
+    reading_keys,
+    settings_of,
+    to_yaml,
+    with_bit_depth_rule,
+)
 from medseg_jax.config.roles import Occasion
 from medseg_jax.config.settings import Recipe
 from medseg_jax.data.lookup import children
@@ -28,7 +35,7 @@ from medseg_jax.storage.hashes import fingerprint
 from medseg_jax.training.history import read_lines
 from medseg_jax.training.objective import loss_probe
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # The demo draws its data into its run, before the run begins.
 PHANTOMS = "phantoms"
 _OWNER = ".owner"
@@ -71,19 +78,27 @@ class Run:
     def report(self) -> epath.Path:
         return self.folder / "report.html"
 
+    def settled(self, recipe: Recipe, given: Collection[str] = ()) -> Flat:
+        """What a run that has begun took from its data or its `init`, and no `given` key sets."""
+        if not (record := self._begun()) or record["recipe"]["model"]["family"] != recipe.model.family:
+            return {}
+        stored = _recipe_of(record)
+        keys = [key for key in reading_keys(recipe) if recipe.init and key not in given]
+        if recipe.data.window is None and (recipe.init or not isinstance(stored.data.window, tuple)):
+            keys.append("data.window")
+        return {key: settings_of(stored)[key] for key in keys}
+
     def check(self, recipe: Recipe, hashes: Mapping[str, str] | None = None) -> None:
         """Refuse a folder that holds anything but this job. One that never finished a step may be reused."""
-        record_file = self.folder / "run.json"
-        if not record_file.exists():
+        if not (self.folder / "run.json").exists():
             if any(p.name != PHANTOMS and not p.name.startswith(".") for p in children(self.folder)):
                 raise UserError(
                     f"{self.folder} is not empty and is not a run. Choose a new folder for `out`."
                 )
             return
-        record = read_versioned_json(record_file, FORMAT_VERSION)
-        if not read_lines(self.history) and not self.best_model.exists():
+        if not (record := self._begun()):
             return
-        changes = _changed_settings(record["recipe"], recipe)
+        changes = _changed_settings(record, recipe)
         if not changes and self.had_other_loss(recipe):
             changes.append("its code for the loss differed")
         if hashes is not None:
@@ -139,6 +154,12 @@ class Run:
         if (self.folder / _OWNER).read_text() != self._job:
             raise UserError(f"Another job has taken over {self.folder}, so this one stops without saving.")
 
+    def _begun(self) -> dict[str, Any] | None:
+        """Its record, once it has finished a step."""
+        file = self.folder / "run.json"
+        record = read_versioned_json(file, FORMAT_VERSION) if file.exists() else None
+        return record if record and (read_lines(self.history) or self.best_model.exists()) else None
+
     def _take(self, recipe: Recipe, hashes: Mapping[str, str], stack: contextlib.ExitStack) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         if is_local(self.folder):
@@ -174,10 +195,15 @@ class Run:
         write_atomically(self.folder / "config.yaml", to_yaml(recipe))
 
 
-def _changed_settings(stored: Mapping[str, Any], recipe: Recipe) -> list[str]:
-    if (family := stored["model"]["family"]) != recipe.model.family:
+def _recipe_of(record: Mapping[str, Any]) -> Recipe:
+    recipe = stored_recipe(record["recipe"])
+    return with_bit_depth_rule(recipe) if record["format_version"] < 3 else recipe
+
+
+def _changed_settings(record: Mapping[str, Any], recipe: Recipe) -> list[str]:
+    if (family := record["recipe"]["model"]["family"]) != recipe.model.family:
         return [f"model.family was {family}, not {recipe.model.family}"]
-    earlier = stored_recipe(stored)
+    earlier = _recipe_of(record)
     before, now = settings_of(earlier), settings_of(recipe)
     keys = forbidden_changes(earlier, recipe, Occasion.RESUME)
     return [f"{key} was {before.get(key)}, not {now.get(key)}" for key in keys]

@@ -15,7 +15,8 @@ from medseg_jax.data.formats.images import (
     read_content,
     to_rgb,
 )
-from medseg_jax.data.formats.intensity import Window
+from medseg_jax.data.formats.intensity import Window, naming
+from medseg_jax.data.formats.ranges import picture_range
 from medseg_jax.errors import UserError
 from medseg_jax.storage.files import PathLike
 
@@ -25,10 +26,27 @@ ImageLike = PathLike | Image.Image | np.ndarray
 def as_picture(image: ImageLike, window: Window | None) -> DecodedImage:
     if isinstance(image, str | os.PathLike):
         return read_picture(epath.Path(image), window)
-    if isinstance(image, Image.Image):
-        return DecodedImage(to_rgb(ImageOps.exif_transpose(image), window), deep=image.mode[0] in "IF")
-    pixels = as_array(image, "An image")
+    pixels = pixels_of(image)
+    _require_plain_units(pixels, window)
     return DecodedImage(array_to_rgb(pixels, window), deep=pixels.dtype != np.uint8)
+
+
+def pixels_of(image: Image.Image | np.ndarray) -> np.ndarray:
+    if not isinstance(image, Image.Image):
+        return as_array(image, "An image")
+    upright = ImageOps.exif_transpose(image)
+    return np.asarray(upright if image.mode[0] in "IF" else to_rgb(upright))
+
+
+def _require_plain_units(pixels: np.ndarray, window: Window | None) -> None:
+    """Scanners give 16-bit integers. In any other type, 0 to 255 is as likely a picture that was cast."""
+    is_cast = pixels.size and (pixels.dtype.kind == "f" or pixels.itemsize > 2) and np.isfinite(pixels).all()
+    is_windowed = window == "ct" or isinstance(window, tuple)
+    if is_windowed and is_cast and picture_range(pixels) == (0, 255) and pixels.any():
+        raise UserError(
+            f"This {pixels.dtype} array may be an 8-bit image, or values for the model's window. Give an "
+            "image as uint8, from 0 to 255, or a scanner's values as int16."
+        )
 
 
 def as_array(value: Any, what: str) -> np.ndarray:
@@ -50,8 +68,9 @@ def read_image(path: epath.Path, window: Window | None = None) -> Image.Image:
 
 def read_picture(path: epath.Path, window: Window | None = None) -> DecodedImage:
     """Any image but a volume."""
-    if is_dicom(path):
-        from medseg_jax.data.formats.dicom import read_dicom
+    with naming(path):
+        if is_dicom(path):
+            from medseg_jax.data.formats.dicom import read_dicom
 
-        return read_dicom(path, window)
-    return decode_picture(read_content(path), path, window)
+            return read_dicom(path, window)
+        return decode_picture(read_content(path), path, window)
