@@ -9,6 +9,7 @@ from jaxtyping import Shaped, UInt8
 from medseg_jax.errors import UserError
 
 MAX_PIXELS = 100_000_000
+MAX_SIDE = 65_500
 # The longer side over the shorter.
 MAX_ASPECT = 1000
 
@@ -33,11 +34,15 @@ def limit_size(path: epath.Path, height: float, width: float) -> None:
         raise UserError(
             f"{path} has more than {MAX_PIXELS // 10**6} megapixels. Scale it down or cut it into tiles."
         )
-    if max(height, width) > MAX_ASPECT * min(height, width):
+    if max(height, width) > min(MAX_SIDE, MAX_ASPECT * min(height, width)):
         raise UserError(
-            f"{path} is {width} × {height} pixels: one side is over {MAX_ASPECT} times the other. "
-            "Cut it into tiles, or remove it."
+            f"{path} is {width} × {height} pixels, but a side may be at most {MAX_SIDE:,} pixels and "
+            f"{MAX_ASPECT:,} times the other. Cut it into tiles, or remove it."
         )
+
+
+def several_frames(path: epath.Path) -> UserError:
+    return UserError(f"{path} holds several frames. Save each as a file of its own.")
 
 
 def upright(raster: Raster, orientation: object) -> Raster:

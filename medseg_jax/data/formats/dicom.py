@@ -3,19 +3,25 @@
 import contextlib
 import io
 import re
+import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import IO
 
 import numpy as np
 import pydicom
 from etils import epath
-from jaxtyping import Shaped, UInt8
-from pydicom import pixels as dicom_pixels
+from jaxtyping import Shaped
+from pydicom import filereader
 
-from medseg_jax.data.formats.images import DecodedImage, Spacing, array_to_rgb, limit_pixels, read_content
-from medseg_jax.data.formats.intensity import Window, bounds, stretch, to_8_bits
+from medseg_jax.data.formats.decoded import MAX_PIXELS, limit_size
+from medseg_jax.data.formats.dicom_display import numbers, shown_colours, shown_greys
+from medseg_jax.data.formats.images import DecodedImage, Spacing, array_to_rgb, read_content
+from medseg_jax.data.formats.intensity import Window
 from medseg_jax.errors import UserError
 
+MAX_INFLATED_BYTES = 4 * MAX_PIXELS
+# An ultrasound region's codes for a picture of tissue, and for centimetres.
+_FLAT, _CENTIMETRES = 1, 3
 # What anonymisers write for every patient alike.
 _PLACEHOLDER = re.compile(
     rb"0*|x+|(patient|subject)?(id)?|(anon(ym(ous|i[sz]ed)?)?|deidentified|unknown|no|dummy)(patient)?(id)?"
@@ -25,19 +31,12 @@ _FRAME_GROUPS = ("PixelValueTransformationSequence", "FrameVOILUTSequence", "Pix
 
 
 def read_dicom(path: epath.Path, window: Window | None) -> DecodedImage:
-    """Rescaled, then windowed by `window`, or else by the file's own, and with MONOCHROME1 inverted."""
     with _opened(path) as dataset:
         stored = dataset.pixel_array
-        if dataset.PhotometricInterpretation == "PALETTE COLOR":
-            stored = dicom_pixels.apply_color_lut(stored, dataset)
-        if stored.ndim == 3:
-            return DecodedImage(array_to_rgb(stored), _spacing(dataset))
-        values = _rescaled(stored, dataset)
-        deep = values.dtype != np.uint8
-        grey = None if deep and isinstance(window, tuple) else _own_window(values, dataset)
-        grey = to_8_bits(values, window, dataset.get("Modality") == "CT") if grey is None else grey
-        inverted = dataset.PhotometricInterpretation == "MONOCHROME1"
-        return DecodedImage(array_to_rgb(255 - grey if inverted else grey), _spacing(dataset), deep)
+        if stored.ndim == 3 or dataset.PhotometricInterpretation == "PALETTE COLOR":
+            return DecodedImage(array_to_rgb(shown_colours(stored, dataset)), _spacing(dataset))
+        grey, deep = shown_greys(stored, dataset, window)
+        return DecodedImage(array_to_rgb(grey), _spacing(dataset), deep)
 
 
 def read_stored_values(path: epath.Path) -> tuple[Shaped[np.ndarray, "h w *c"], Spacing | None]:
@@ -63,6 +62,7 @@ def _raw_fields(path: epath.Path, *keywords: str) -> list[bytes]:
     """Raw, because pydicom would quote a malformed value in a warning."""
     # Whatever is wrong with the file is reported when its pixels are read.
     with contextlib.suppress(Exception), path.open("rb") as file:
+        _limit_inflation(file, path)
         dataset = pydicom.dcmread(file, stop_before_pixels=True, force=True, specific_tags=list(keywords))
         items = [dataset.get_item(keyword) for keyword in keywords]
         return [(getattr(item, "value", None) or b"").strip(b" \0") for item in items]
@@ -71,12 +71,13 @@ def _raw_fields(path: epath.Path, *keywords: str) -> list[bytes]:
 
 @contextlib.contextmanager
 def _opened(path: epath.Path) -> Iterator[pydicom.Dataset]:
-    content = read_content(path)
+    file = io.BytesIO(read_content(path))
     try:
-        dataset = pydicom.dcmread(io.BytesIO(content), force=True)
+        _limit_inflation(file, path)
+        dataset = pydicom.dcmread(file, force=True)
         if "Rows" not in dataset:
             raise UserError(f"{path} is not a DICOM image. Replace or remove it.")
-        limit_pixels(path, dataset.Rows * dataset.Columns)
+        limit_size(path, dataset.Rows, dataset.Columns)
         if int(dataset.get("NumberOfFrames") or 1) > 1:
             raise UserError(f"{path} holds several frames. Save each as a file, or convert it to NIfTI.")
         _require_decoder(path, dataset)
@@ -88,12 +89,29 @@ def _opened(path: epath.Path) -> Iterator[pydicom.Dataset]:
         raise UserError(f"{path} is damaged, or is DICOM without an image. Replace or remove it.") from None
 
 
+def _limit_inflation(file: IO[bytes], path: epath.Path) -> None:
+    """pydicom inflates a deflated file whole, even to read its header."""
+    filereader.read_preamble(file, force=True)
+    meta = filereader.read_dataset(file, False, True, stop_when=lambda tag, *_: tag.group != 2)
+    if meta.get("TransferSyntaxUID") == pydicom.uid.DeflatedExplicitVRLittleEndian:
+        inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
+        while not inflater.eof and (chunk := file.read(2**13)):
+            if (size := size + len(inflater.decompress(chunk))) > MAX_INFLATED_BYTES:
+                raise UserError(
+                    f"{path} inflates to more than {MAX_INFLATED_BYTES // 10**6} MB. "
+                    "Scale it down or cut it into tiles."
+                )
+    file.seek(0)
+
+
 def _require_decoder(path: epath.Path, dataset: pydicom.Dataset) -> None:
-    # A file without a preamble has the standard's default syntax.
-    dataset.file_meta.setdefault("TransferSyntaxUID", pydicom.uid.ImplicitVRLittleEndian)
+    # A file without a preamble names no syntax. Of the one that pydicom found, only the byte order matters.
+    is_little = dataset.original_encoding[1]
+    plain = pydicom.uid.ImplicitVRLittleEndian if is_little else pydicom.uid.ExplicitVRBigEndian
+    dataset.file_meta.setdefault("TransferSyntaxUID", plain)
     syntax = dataset.file_meta.TransferSyntaxUID
     try:
-        plugins = dicom_pixels.get_decoder(syntax).available_plugins
+        plugins = pydicom.pixels.get_decoder(syntax).available_plugins
     except NotImplementedError:
         raise UserError(f"{path} is compressed as {syntax.name}. Export it uncompressed.") from None
     # Pillow is on offer for all lossy JPEG, but decodes only 8 bits of it.
@@ -110,40 +128,28 @@ def _lift_frame_groups(dataset: pydicom.Dataset) -> None:
                 dataset.update(group[0])
 
 
-def _rescaled(stored: Shaped[np.ndarray, "h w"], dataset: pydicom.Dataset) -> Shaped[np.ndarray, "h w"]:
-    padding = dataset.get("PixelPaddingValue")
-    if isinstance(padding, int) and (scanned := stored != padding).any():
-        # Padding outside the scanned values would stretch the scale. MONOCHROME1 pads with its top value.
-        black = np.max if dataset.PhotometricInterpretation == "MONOCHROME1" else np.min
-        if not 0 <= padding <= stored[scanned].max() + 1:
-            stored = np.where(scanned, stored, black(stored[scanned]))
-    if dataset.get("ModalityLUTSequence"):
-        return dicom_pixels.apply_modality_lut(stored, dataset)
-    slope, intercept = float(dataset.get("RescaleSlope") or 1), float(dataset.get("RescaleIntercept") or 0)
-    return stored if (slope, intercept) == (1, 0) else stored * slope + intercept
-
-
-def _own_window(
-    values: Shaped[np.ndarray, "h w"], dataset: pydicom.Dataset
-) -> UInt8[np.ndarray, "h w"] | None:
-    """The file's first window or look-up table, by the standard's part 3, C.11.2."""
-    centre, width = (_numbers(dataset.get(keyword)) for keyword in ("WindowCenter", "WindowWidth"))
-    if centre and width and width[0] > 0:
-        function = dataset.get("VOILUTFunction")
-        if function == "SIGMOID":
-            return stretch(np.tanh(2 * (values - centre[0]) / width[0]), -1, 1)
-        exact = function == "LINEAR_EXACT" or width[0] <= 1
-        return stretch(values, *bounds((centre[0], width[0]) if exact else (centre[0] - 0.5, width[0] - 1)))
-    if tables := dataset.get("VOILUTSequence"):
-        looked_up = dicom_pixels.apply_voi(np.rint(values).astype(np.int64), dataset)
-        return stretch(looked_up, 0, 2 ** tables[0].LUTDescriptor[2] - 1)
-    return None
-
-
 def _spacing(dataset: pydicom.Dataset) -> Spacing | None:
-    spacing = _numbers(dataset.get("PixelSpacing") or dataset.get("ImagerPixelSpacing"))
-    return spacing if len(spacing) == 2 and min(spacing) > 0 else None
+    """In the patient. An ultrasound picture whose regions differ in scale has none."""
+    scales = _ultrasound_scales(dataset) or [_pixel_spacing(dataset)]
+    spacing = scales[0]
+    is_usable = len(spacing) == 2 and all(0 < step < np.inf for step in spacing)
+    return spacing if is_usable and np.allclose(scales, spacing, rtol=1e-3) else None
 
 
-def _numbers(value: Any) -> tuple[float, ...]:
-    return () if value in (None, "") else tuple(map(float, np.atleast_1d(value)))
+def _ultrasound_scales(dataset: pydicom.Dataset) -> list[Spacing]:
+    return [
+        tuple(10 * abs(step) for axis in "YX" for step in numbers(region.get(f"PhysicalDelta{axis}")))
+        for region in dataset.get("SequenceOfUltrasoundRegions") or ()
+        if region.get("RegionSpatialFormat", _FLAT) == _FLAT
+        and region.get("PhysicalUnitsXDirection") == region.get("PhysicalUnitsYDirection") == _CENTIMETRES
+    ]
+
+
+def _pixel_spacing(dataset: pydicom.Dataset) -> Spacing:
+    """By the standard's part 3, 10.7.1, a `PixelSpacing` that repeats the detector's is not calibrated."""
+    spacing, detector = (numbers(dataset.get(keyword)) for keyword in ("PixelSpacing", "ImagerPixelSpacing"))
+    if spacing and (spacing != detector or dataset.get("PixelSpacingCalibrationType")):
+        return spacing
+    far, near = (float(dataset.get(f"DistanceSourceTo{end}") or 0) for end in ("Detector", "Patient"))
+    factor = float(dataset.get("EstimatedRadiographicMagnificationFactor") or (near and far / near))
+    return tuple(step / max(factor, 1) for step in detector)

@@ -9,14 +9,28 @@ import numpy as np
 from etils import epath
 from PIL import Image, ImageFile, ImageOps
 
+from medseg_jax.data.formats.decoded import MAX_PIXELS as MAX_PIXELS
+from medseg_jax.data.formats.decoded import Raster
 from medseg_jax.data.formats.intensity import Window, to_8_bits
+from medseg_jax.data.formats.rasters import KINDS as KINDS
+from medseg_jax.data.formats.rasters import decode, naming_damage
 from medseg_jax.errors import UserError
 
 _VOLUME_SUFFIXES = (".nii.gz", ".nii")
 _DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", *_DICOM_SUFFIXES, *_VOLUME_SUFFIXES)
-KINDS = "PNG, JPEG, TIFF, BMP, DICOM or NIfTI"
-MAX_PIXELS = 100_000_000
+IMAGE_SUFFIXES = (
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".tif",
+    ".tiff",
+    ".bmp",
+    ".gif",
+    *_DICOM_SUFFIXES,
+    *_VOLUME_SUFFIXES,
+)
+# After a preamble, or without one at a field of the first groups: 2, or 8 in either byte order.
+_DICOM_START = re.compile(rb".{128}DICM|[\x02\x08]\0.\0|\0\x08\0", re.DOTALL)
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP")
 _DEEP_MODES = ("RGB;16", "RGBA;16")
 _MAX_FILE_BYTES = 2 * 10**9
@@ -55,7 +69,7 @@ def is_dicom(path: epath.Path) -> bool:
     if re.search(r"\.[a-z][a-z0-9]*$", name) or name == "dicomdir" or not path.is_file():
         return False
     with path.open("rb") as file:
-        return file.read(132)[128:] == b"DICM"
+        return bool(_DICOM_START.match(file.read(132)))
 
 
 def read_content(path: epath.Path) -> bytes:
@@ -70,17 +84,23 @@ def read_content(path: epath.Path) -> bytes:
 
 
 def decode_picture(content: bytes, path: epath.Path, window: Window | None) -> DecodedImage:
-    image = open_upright(content, path)
-    if (colours := deep_colours(content, path, image)) is not None:
-        return DecodedImage(array_to_rgb(colours, window), deep=True)
-    return DecodedImage(to_rgb(image, window), deep=image.mode.startswith(("I", "F")))
+    with naming_damage(path):
+        decoded = decode(content, path)
+        if isinstance(decoded, Image.Image):
+            ImageOps.exif_transpose(decoded, in_place=True)
+            return DecodedImage(to_rgb(decoded, window), deep=decoded.mode.startswith(("I", "F")))
+        return _picture_of(decoded, window)
 
 
-def limit_pixels(path: epath.Path, count: float) -> None:
-    if count > MAX_PIXELS:
-        raise UserError(
-            f"{path} has more than {MAX_PIXELS // 10**6} megapixels. Scale it down or cut it into tiles."
-        )
+def _picture_of(raster: Raster, window: Window | None) -> DecodedImage:
+    values = raster.values if raster.palette is None else raster.palette[raster.values]
+    if values.ndim == 3:  # Without alpha.
+        values = values[..., 0] if values.shape[2] == 2 else values[..., :3]
+    values = values * np.uint8(255) if values.dtype == bool else values
+    pixels = to_8_bits(values, window)
+    return DecodedImage(
+        array_to_rgb(~pixels if raster.white_is_zero else pixels), deep=values.dtype != np.uint8
+    )
 
 
 def open_upright(content: bytes, path: epath.Path, low_bytes: bool = False) -> Image.Image:
@@ -88,7 +108,6 @@ def open_upright(content: bytes, path: epath.Path, low_bytes: bool = False) -> I
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             image = Image.open(io.BytesIO(content), formats=_FORMATS)
-        limit_pixels(path, image.width * image.height)
         # A JPEG's further frames are previews.
         if image.format in ("PNG", "TIFF") and getattr(image, "is_animated", False):
             raise UserError(f"{path} holds several frames. Save each as a file of its own.")
@@ -100,7 +119,6 @@ def open_upright(content: bytes, path: epath.Path, low_bytes: bool = False) -> I
     except UserError:
         raise
     except Image.DecompressionBombError:
-        limit_pixels(path, np.inf)
         raise
     except Image.UnidentifiedImageError:
         raise UserError(f"{path} is not a {KINDS} image.") from None
@@ -113,7 +131,9 @@ def to_rgb(image: Image.Image, window: Window | None = None) -> Image.Image:
         return array_to_rgb(np.asarray(image), window)
     if image.mode == "P":  # Pillow converts a palette with transparency only to RGBA.
         image = image.convert("RGBA")
-    return image if image.mode == "RGB" else image.convert("RGB")
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    # No other window changes 8 bits, so the rest are spared the copies.
+    return array_to_rgb(np.asarray(image), window) if window == "robust" else image
 
 
 def array_to_rgb(pixels: np.ndarray, window: Window | None = None) -> Image.Image:

@@ -15,10 +15,14 @@ from jaxtyping import Float, Shaped
 from nibabel import orientations
 from nibabel.arrayproxy import ArrayProxy
 
-from medseg_jax.data.formats.images import Spacing, limit_pixels
+from medseg_jax.data.formats.decoded import limit_size
+from medseg_jax.data.formats.images import Spacing
 from medseg_jax.errors import UserError
 
 MAX_VOXELS = 1_000_000_000
+MAX_SLICES = 10_000
+# Deflate cannot pack more bytes into one.
+_MAX_COMPRESSION = 1032
 # Where slices, rows and columns run to, across each of the world's axes, as radiologists view them.
 _VIEWS = ("LIP", "PIL", "SPL")
 _AXIAL, _THICK = 2, 2
@@ -49,9 +53,12 @@ class Geometry:
         return tuple(self._stored_shape[axis] for axis in np.argsort(self._turn()[:, 0]))
 
     @property
-    def spacing(self) -> Spacing:
-        unit = _MILLIMETRES.get(int(self.header["xyzt_units"]) & 7, 1.0)
-        slices, rows, columns = nibabel.affines.voxel_sizes(self._affine()) * unit
+    def spacing(self) -> Spacing | None:
+        """None where the header has only what libraries fill an empty one with."""
+        unit, sizes = int(self.header["xyzt_units"]) & 7, nibabel.affines.voxel_sizes(self._affine())
+        if not (self.is_placed or unit) and (sizes == 1).all():
+            return None
+        slices, rows, columns = sizes * _MILLIMETRES.get(unit, 1.0)
         return round(float(rows), 6), round(float(columns), 6), round(float(slices), 6)
 
     @property
@@ -139,9 +146,16 @@ def _opened(path: epath.Path) -> Iterator[nibabel.Nifti1Image]:
             stream.seek(0)
             image = kind.from_file_map(kind.make_file_map({"image": stream}), mmap=False)
             _require_one_grey_volume(path, image)
+            voxels = cast(ArrayProxy, image.dataobj)
+            # nibabel would set aside all that the header promises before it found out.
+            most = path.stat().length * (1 if stream is file else _MAX_COMPRESSION)
+            if voxels.offset + math.prod(voxels.shape) * voxels.dtype.itemsize > most:
+                raise UserError(f"{path} is cut short: it holds fewer voxels than it says. Copy it again.")
             yield image
     except UserError:
         raise
+    except MemoryError:
+        raise UserError(f"{path} does not fit in memory. Cut it into parts.") from None
     except _DAMAGE as error:
         reason = str(error).partition("\n")[0]
         raise UserError(f"{path} cannot be read ({reason}). Replace or remove it.") from error
@@ -154,4 +168,9 @@ def _require_one_grey_volume(path: epath.Path, image: nibabel.Nifti1Image) -> No
         raise UserError(f"{path} holds no grey values. Save it with one real number per voxel.")
     if math.prod(image.shape) > MAX_VOXELS:
         raise UserError(f"{path} has more than {MAX_VOXELS // 10**6} million voxels. Cut it into parts.")
-    limit_pixels(path, math.prod(Geometry(image.header).shape[1:]))
+    slices, rows, columns = Geometry(image.header).shape
+    if slices > MAX_SLICES:
+        raise UserError(
+            f"{path} has {slices:,} slices, and at most {MAX_SLICES:,} are read. Cut it into parts."
+        )
+    limit_size(path, rows, columns)

@@ -1,13 +1,15 @@
 """The numbers in a PNG, JPEG, TIFF, BMP or GIF file, before they are read as a picture or as a mask."""
 
+import contextlib
 import io
 import warnings
+from collections.abc import Iterator
 
 import numpy as np
 from etils import epath
 from PIL import ExifTags, Image
 
-from medseg_jax.data.formats.decoded import Raster, limit_size, upright
+from medseg_jax.data.formats.decoded import Raster, limit_size, several_frames, upright
 from medseg_jax.errors import UserError
 
 KINDS = "PNG, JPEG, TIFF, BMP, GIF, DICOM or NIfTI"
@@ -19,18 +21,35 @@ _PLAIN_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I", "F")
 
 def decode_raster(content: bytes, path: epath.Path) -> Raster:
     """The `content` of the file at `path`."""
-    decoded = decode(content, path)
-    return decoded if isinstance(decoded, Raster) else raster_of(decoded)
+    with naming_damage(path):
+        decoded = decode(content, path)
+        return decoded if isinstance(decoded, Raster) else raster_of(decoded)
 
 
 def decode(content: bytes, path: epath.Path) -> Raster | Image.Image:
     """What Pillow decodes stays its image, not yet turned, which spares pictures two copies."""
-    try:
-        if content.startswith(_TIFF_STARTS):
-            from medseg_jax.data.formats.tiff import decode_tiff
+    if content.startswith(_TIFF_STARTS):
+        from medseg_jax.data.formats.tiff import decode_tiff
 
-            return decode_tiff(content, path)
-        return _decode_by_pillow(content, path)
+        return decode_tiff(content, path)
+    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+        image = Image.open(io.BytesIO(content), formats=("PNG", "JPEG", "BMP", "GIF"))
+    limit_size(path, image.height, image.width)
+    # A JPEG's further frames are previews.
+    if image.format in ("PNG", "GIF") and getattr(image, "is_animated", False):
+        raise several_frames(path)
+    if image.format == "PNG" and content[_PNG_TYPE] in _DEEP_COLOURS:
+        import imagecodecs
+
+        orientation = _orientation(image)
+        return upright(Raster(imagecodecs.png_decode(content)), orientation)
+    return image
+
+
+@contextlib.contextmanager
+def naming_damage(path: epath.Path) -> Iterator[None]:
+    try:
+        yield
     except UserError:
         raise
     except Image.DecompressionBombError:
@@ -43,7 +62,7 @@ def decode(content: bytes, path: epath.Path) -> Raster | Image.Image:
 
 
 def raster_of(image: Image.Image) -> Raster:
-    lossy, orientation = image.format in ("JPEG", "MPO"), orientation_of(image)
+    lossy, orientation = image.format in ("JPEG", "MPO"), _orientation(image)
     if image.mode.partition(";")[0] not in _PLAIN_MODES:
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     # Pillow's booleans are bytes of 0 and 255, which NumPy does not expect.
@@ -60,22 +79,7 @@ def raster_of(image: Image.Image) -> Raster:
     return upright(Raster(values, palette, lossy), orientation)
 
 
-def orientation_of(image: Image.Image) -> object:
+def _orientation(image: Image.Image) -> object:
     # Pillow turns a TIFF, and drops the tag, as it loads one.
     image.load()
     return image.getexif().get(ExifTags.Base.Orientation)
-
-
-def _decode_by_pillow(content: bytes, path: epath.Path) -> Raster | Image.Image:
-    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-        image = Image.open(io.BytesIO(content), formats=("PNG", "JPEG", "BMP", "GIF"))
-    limit_size(path, image.height, image.width)
-    # A JPEG's further frames are previews.
-    if image.format in ("PNG", "GIF") and getattr(image, "is_animated", False):
-        raise UserError(f"{path} holds several frames. Save each as a file of its own.")
-    orientation = orientation_of(image)
-    if image.format == "PNG" and content[_PNG_TYPE] in _DEEP_COLOURS:
-        import imagecodecs
-
-        return upright(Raster(imagecodecs.png_decode(content)), orientation)
-    return image

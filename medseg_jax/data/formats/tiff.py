@@ -11,7 +11,7 @@ from jaxtyping import Shaped
 from PIL import Image
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
-from medseg_jax.data.formats.decoded import Raster, limit_size, upright
+from medseg_jax.data.formats.decoded import Raster, limit_size, several_frames, upright
 from medseg_jax.errors import UserError
 
 _JPEG = (COMPRESSION.JPEG, COMPRESSION.OJPEG, COMPRESSION.ALT_JPEG, COMPRESSION.JPEG_LOSSY)
@@ -47,7 +47,7 @@ def _only_image(file: tifffile.TiffFile, path: epath.Path) -> tifffile.TiffPageS
     height, width = largest.keyframe.imagelength, largest.keyframe.imagewidth
     for page in (series.keyframe for series in images if series is not largest):
         if not page.is_reduced and (2 * page.imagelength > height + 1 or 2 * page.imagewidth > width + 1):
-            raise _several_frames(path)
+            raise several_frames(path)
     return largest
 
 
@@ -57,7 +57,7 @@ def _channels_last(series: tifffile.TiffPageSeries, path: epath.Path) -> Shaped[
     if series.size != planes * height * width * channels:
         # tifffile writes a colour array of most types as a grey page for each row.
         if series.kind != "shaped" or series.shape[1:] not in ((height, 3), (height, 4)):
-            raise _several_frames(path)
+            raise several_frames(path)
         height, width, channels = series.shape
     limit_size(path, height, width)
     if planes * channels > 4:
@@ -105,10 +105,6 @@ def _palette(colours: Shaped[np.ndarray, "3 n"]) -> Shaped[np.ndarray, "n 4"]:
     # The entries should have 16 bits, but some programs write 8.
     colours = colours >> 8 if colours.max() > 255 else colours
     return np.pad(colours.T.astype(np.uint8), ((0, 0), (0, 1)), constant_values=255)
-
-
-def _several_frames(path: epath.Path) -> UserError:
-    return UserError(f"{path} holds several frames. Save each as a file of its own.")
 
 
 def _several_channels(path: epath.Path, count: int) -> UserError:

@@ -4,7 +4,7 @@ from etils import epath
 from PIL import Image
 
 from medseg_jax import UserError
-from medseg_jax.data.formats import images
+from medseg_jax.data.formats import decoded, images
 from medseg_jax.data.formats.masks import read_mask
 from medseg_jax.data.formats.pictures import read_image
 from tests.support import shared
@@ -51,7 +51,7 @@ def test_unusable_images_are_named(tmp_path, monkeypatch):
         read_image(path)
     with pytest.raises(UserError, match="several frames"):
         read_image(saved(tmp_path, GREY, "a.tif", save_all=True, append_images=[Image.fromarray(GREY)]))
-    monkeypatch.setattr(images, "MAX_PIXELS", 100)
+    monkeypatch.setattr(decoded, "MAX_PIXELS", 100)
     with pytest.raises(UserError, match="megapixels"):
         read_image(saved(tmp_path, GREY))
 
