@@ -9,7 +9,7 @@ from medseg_jax.data.case import Case
 from medseg_jax.data.formats.tables import clean_prompt
 from medseg_jax.data.layouts.busi import read_busi
 from medseg_jax.data.layouts.chest_ct import read_chest_ct
-from medseg_jax.data.layouts.completion import complete
+from medseg_jax.data.layouts.completion import complete, with_patients
 from medseg_jax.data.layouts.covid_qu_ex import read_covid_qu_ex
 from medseg_jax.data.layouts.folders import read_paired_folders
 from medseg_jax.data.layouts.isic import read_isic
@@ -23,7 +23,7 @@ from medseg_jax.data.lookup import children
 from medseg_jax.data.options import Options
 from medseg_jax.data.problems import Problems
 from medseg_jax.errors import UserError
-from medseg_jax.storage.files import absolute
+from medseg_jax.storage.links import data_path
 
 # The most specific first. Each finds no cases in a folder that is not its own.
 _READERS = {
@@ -52,7 +52,7 @@ def read_cases(folder: Folder, defaults: DataSettings) -> list[Case]:
 
 
 def read_data_set(folder: Folder, defaults: DataSettings, problems: Problems) -> DataSet:
-    root = absolute(folder.path)
+    root = data_path(folder.path)
     if not root.exists():
         raise UserError(f"The data folder {root} does not exist.")
     options = Options(
@@ -69,7 +69,8 @@ def read_data_set(folder: Folder, defaults: DataSettings, problems: Problems) ->
     cases = [
         case.but(prompts=prompts or case.prompts, model_settings=own, ignore=ignore) for case in found.cases
     ]
-    return DataSet(found.layout, cases if found.layout == "TFDS" else complete(cases, root, options))
+    cases = with_patients(cases, root) if found.layout == "TFDS" else complete(cases, root, options)
+    return DataSet(found.layout, cases)
 
 
 def _recognise(root: epath.Path, options: Options) -> DataSet:
