@@ -17,6 +17,7 @@ from medseg_jax.storage.hashes import fingerprint
 
 Flat = dict[str, Any]
 S = TypeVar("S", bound=Schema)
+READING_DATA = ("data.text", "data.prompts", "data.label", "data.ignore", "data.window")
 _HIDDEN = "hidden://"
 
 
@@ -60,8 +61,10 @@ def validate(flat: Flat, model_settings: type[ModelSettings]) -> Recipe:
 
 
 def data_settings(overrides: Mapping[str, Any]) -> DataSettings:
-    """For work that has no model, and so no other section."""
-    return _checked(DataSettings, _nest(flatten(overrides), {"data": DataSettings}).get("data", {}), "data")
+    """For work that has no model, and so no other section, and that draws no split."""
+    content = _nest(flatten(overrides), {"data": DataSettings}).get("data", {})
+    refuse_unused(overrides, READING_DATA, "how data is read")
+    return _checked(DataSettings, content, "data")
 
 
 def override(recipe: Recipe, overrides: Mapping[str, Any]) -> Recipe:
@@ -176,5 +179,6 @@ def _checked(schema: type[S], content: Any, *where: str) -> S:
         key = ".".join(map(str, (*where, *first["loc"])))
         if first["type"] == "missing":
             raise UserError(f"The recipe lacks {key}. Set it, or extend a built-in recipe.") from None
+        reason = first["msg"].lower().removeprefix("value error, ")
         hint = " To unset a key, write null." if str(first["input"]).lower() in ("none", "") else ""
-        raise UserError(f"{key} cannot be {first['input']!r}: {first['msg'].lower()}.{hint}") from None
+        raise UserError(f"{key} cannot be {first['input']!r}: {reason}.{hint}") from None

@@ -1,7 +1,8 @@
 """The keys that every recipe has, with their types, limits and roles. docs/recipes.md explains them."""
 
+import contextlib
+import math
 import re
-from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import (
@@ -12,7 +13,6 @@ from pydantic import (
     NonNegativeInt,
     PositiveInt,
     SerializeAsAny,
-    TypeAdapter,
 )
 
 from medseg_jax.config.roles import Role
@@ -67,12 +67,16 @@ class ModelSettings(Schema):
         return {key: getattr(self, key) for key in keys}
 
 
-def _split_pair(value: object) -> object:
-    return re.split(r"[,;/\s]+", value.strip("[]() ")) if isinstance(value, str) else value
-
-
-def _unless_named(value: object, check_pair: Callable[[object], object]) -> object:
-    return value.lower() if isinstance(value, str) and value.lower() in get_args(Rule) else check_pair(value)
+def _parse_window(value: object) -> object:
+    """By hand, since pydantic would report each member of the union's refusal."""
+    if isinstance(value, str) and value.lower() in get_args(Rule):
+        return value.lower()
+    pair: Any = re.split(r"[,;/\s]+", value.strip("[]() ")) if isinstance(value, str) else value
+    with contextlib.suppress(TypeError, ValueError):
+        centre, width = map(float, pair)
+        if math.isfinite(centre) and 0 < width < math.inf:
+            return centre, width
+    raise ValueError("give a centre and a width above 0, as in 40,400, or else robust or ct")
 
 
 def _joined(value: object) -> object:
@@ -80,12 +84,7 @@ def _joined(value: object) -> object:
 
 
 # A centre and a width, in the image's own units, as in `40,400`.
-_Pair = TypeAdapter[tuple[float, float]](
-    Annotated[tuple[Annotated[float, Field(allow_inf_nan=False)], Positive], BeforeValidator(_split_pair)]
-)
-Window = Annotated[
-    tuple[float, float] | Rule, BeforeValidator(lambda value: _unless_named(value, _Pair.validate_python))
-]
+Window = Annotated[tuple[float, float] | Rule, BeforeValidator(_parse_window)]
 # Values or colours, with commas between them.
 Labels = Annotated[str, BeforeValidator(_joined)]
 

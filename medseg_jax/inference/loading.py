@@ -49,7 +49,7 @@ def create(recipe: RecipeLike, overrides: Mapping[str, Any] | None = None) -> Se
 
 
 def with_start(recipe: Recipe, overrides: Mapping[str, Any]) -> tuple[Recipe, SavedModel | None]:
-    """A model named by `init` brings its architecture, bases and window, except for the keys in `overrides`."""
+    """A model named by `init` brings its architecture, bases and window, except for keys in `overrides`."""
     if not recipe.init:
         return recipe, None
     start = read_saved_model(recipe.init)

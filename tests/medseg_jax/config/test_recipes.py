@@ -5,7 +5,7 @@ import pytest
 from medseg_jax import UserError
 from medseg_jax.cli import spread_values
 from medseg_jax.cli.options import parse_overrides
-from medseg_jax.config.recipes import to_yaml, with_folders
+from medseg_jax.config.recipes import data_settings, place_of, to_yaml, with_folders
 from medseg_jax.config.yaml_files import built_in_recipes
 from medseg_jax.models.registry import load_recipe
 
@@ -29,6 +29,8 @@ def test_overrides_take_their_keys_type():
     [
         ("l3seg", "train.epoch=3", "Did you mean train.epochs"),
         ("l3seg", "train.epochs=0", "train.epochs cannot be '0'"),
+        ("l3seg", "train.batch_size=100000000", "train.batch_size cannot be .* 65536"),
+        ("l3seg", "data.window=lung", "data.window cannot be 'lung'.*40,400.*robust"),
         ("l3seg", "train.epochs", "has no value"),
         ("l3seg-buzi", "seed=1", "Did you mean l3seg-busi"),
     ],
@@ -61,6 +63,32 @@ def test_a_folder_may_be_listed_twice_but_a_key_may_not(tmp_path):
     file.write_text("extends: l3seg\ntrain: {epochs: 5}\ntrain: {batch_size: 4}")
     with pytest.raises(UserError, match="the key train twice"):
         load_recipe(str(file))
+
+
+def test_aliases_serve_but_may_not_multiply(tmp_path):
+    file = tmp_path / "mine.yaml"
+    file.write_text("extends: l3seg\ndata: {folders: [&a {path: a, label: [1, 2]}, {<<: *a, path: b}]}")
+    assert [folder.label for folder in load_recipe(str(file)).data.folders] == ["1,2", "1,2"]
+    levels = [f"a{n + 1}: &a{n + 1} {{{', '.join(f'k{k}: *a{n}' for k in range(9))}}}" for n in range(12)]
+    for text in ("\n".join(["a0: &a0 1", *levels]), "train: &a {epochs: *a}", "[" * 5000):
+        file.write_text(f"extends: l3seg\n{text}")
+        with pytest.raises(UserError, match="not valid YAML"):
+            load_recipe(str(file))
+
+
+def test_a_hidden_folder_keeps_its_settings_but_cannot_be_opened():
+    recipe = load_recipe("l3seg", {"data.folders": [{"path": place_of("ward/a"), "label": 2}]})
+    assert [folder.label for folder in with_folders(recipe, ["ward/a/", "ward/b"]).data.folders] == [
+        "2",
+        None,
+    ]
+    with pytest.raises(UserError, match="no data to use"):
+        with_folders(recipe, [])
+
+
+def test_reading_data_refuses_a_key_that_it_would_ignore():
+    with pytest.raises(UserError, match=r"data\.shots has no effect"):
+        data_settings({"data.shots": 3})
 
 
 @pytest.mark.parametrize(
