@@ -1,4 +1,4 @@
-"""From images named on the command line to result files that overwrite nothing of the user's."""
+"""From images and prompts on the command line to the names of their results."""
 
 import collections
 import io
@@ -49,14 +49,27 @@ def clean_prompts(texts: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(clean_prompt(text, "--text") for text in texts))
 
 
-def output_names(prompts: Mapping[epath.Path, Sequence[str]]) -> Names:
-    """`<stem>.png`, in a folder per prompt if any image has several."""
-    stems = _distinct_stems(list(prompts))
-    folders = dict.fromkeys((prompt for texts in prompts.values() for prompt in texts), "")
-    if any(len(texts) > 1 for texts in prompts.values()):
-        for number, prompt in enumerate(folders, start=1):
-            folders[prompt] = "-".join([str(number), *re.findall(r"\w+", prompt.lower())])[:50] + "/"
-    return {(path, p): f"{folders[p]}{stems[path]}.png" for path, texts in prompts.items() for p in texts}
+def output_names(prompts: Mapping[epath.Path, Sequence[str]], spell_prompts: bool) -> Names:
+    """`<stem>.png`. If any image has several prompts, the result of an image's first is in `1/`, and so on.
+
+    With `spell_prompts`, a folder's name goes on with its prompt's words. That is not for a report's text.
+    """
+    stems, has_folders = _distinct_stems(list(prompts)), any(len(texts) > 1 for texts in prompts.values())
+
+    def folder(number: int, prompt: str) -> str:
+        words = re.findall(r"\w+", prompt.lower()) if spell_prompts else []
+        return "-".join([str(number), *words])[:50] + "/" if has_folders else ""
+
+    return {
+        (path, prompt): f"{folder(number, prompt)}{stems[path]}.png"
+        for path, texts in prompts.items()
+        for number, prompt in enumerate(texts, start=1)
+    }
+
+
+def without_folders(name: str) -> str:
+    """For what gets passed on. A record may be named by its whole path, on any system."""
+    return re.split(r"[/\\]", name)[-1] if re.match(r"[/\\]|~/|\w+:[/\\]", name) else name
 
 
 def file_name(source: epath.Path, name: str) -> str:
@@ -68,12 +81,6 @@ def file_name(source: epath.Path, name: str) -> str:
 def signature(source: epath.Path | None) -> str:
     """Tells the results of `a/scan.png` from those of `b/scan.png`, in too few digits to spell a path."""
     return _SOFTWARE if source is None else f"{_SOFTWARE} {fingerprint(str(source))[:6]}"
-
-
-def result_files(out: epath.Path, layers: Sequence[str], names: Names) -> dict[epath.Path, epath.Path]:
-    """Each with the image that it is a result of."""
-    files = {out / at / file_name(path, name): path for at in layers for (path, _), name in names.items()}
-    return files | {out / "overlays" / name: path for (path, _), name in names.items()}
 
 
 def _distinct_stems(paths: Sequence[epath.Path]) -> dict[epath.Path, str]:

@@ -9,9 +9,10 @@ _OPACITY = 0.45
 
 
 def thumbnail(image: Image.Image, longest_side: int) -> Image.Image:
-    small = image.copy()
-    small.thumbnail((longest_side, longest_side))
-    return small
+    """Pillow's own leaves no pixel of a thin strip."""
+    scale = min(longest_side / max(image.size), 1)
+    width, height = (max(round(side * scale), 1) for side in image.size)
+    return image.resize((width, height), reducing_gap=2)
 
 
 def draw_heat(image: Image.Image, values: Float[np.ndarray, "h w"]) -> Image.Image:

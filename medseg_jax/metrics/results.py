@@ -1,17 +1,20 @@
 """What `evaluate` and `score` return, and the files that they write."""
 
-import contextlib
 import json
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from etils import epath
 
+from conversion.json_files import as_json
+from medseg_jax.config.recipes import place_of
 from medseg_jax.errors import UserError
 from medseg_jax.metrics.scores import Score
-from medseg_jax.storage.files import PathLike, absolute, write_csv, write_json
+from medseg_jax.storage.files import PathLike, absolute, as_csv
+from medseg_jax.storage.seals import Origin, objection, remove_result, require_replaceable, write_result
 
-METRICS, PER_IMAGE, REPORT = "metrics.json", "per_image.csv", "report.html"
+_FILES = METRICS, PER_IMAGE, REPORT = "metrics.json", "per_image.csv", "report.html"
 _COLUMNS = (
     *("name", "split", "prompt", "dice", "iou", "hd95", "nsd", "distance_unit"),
     *("overlap_pixels", "predicted_pixels", "true_pixels"),
@@ -31,7 +34,9 @@ class Scores(dict[str, Any]):
         self, title: str, metrics: Mapping[str, Any], rows: Iterable[tuple[str, str | None, str, Score]]
     ) -> None:
         """A row has a name, a split, a prompt and its score."""
-        super().__init__(json.loads(json.dumps(metrics, default=str)))  # Equal to the file, tuples and all.
+        super().__init__(_as_stored(metrics))
+        if "job" in self:
+            self["job"] = without_paths_in(self["job"])
         cells = (
             (*texts, s.dice, s.iou, s.hd95, s.nsd, s.unit, s.both, s.predicted, s.true) for *texts, s in rows
         )
@@ -40,28 +45,61 @@ class Scores(dict[str, Any]):
         self.section: Any = None  # What the report shows, once one is written.
 
 
-def earlier_job(folder: epath.Path) -> Mapping[str, Any] | None:
-    """The job whose results are in `folder`: empty if there are none, and None if they are not ours."""
-    if not any((folder / name).exists() for name in (METRICS, PER_IMAGE, REPORT)):
-        return {}
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        content = json.loads((folder / METRICS).read_bytes())
-        return content["job"] if "dice_pooled" in content else None
-    return None
+def without_paths_in(value: Any) -> Any:
+    """Results get passed on, and a path can name a ward or a patient."""
+    if isinstance(value, Mapping):
+        return {key: without_paths_in(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(without_paths_in, value))
+    is_text = isinstance(value, str)
+    is_path = is_text and "/" in value and (value[0] in "/~." or "://" in value or os.path.exists(value))
+    return place_of(value) if is_path else value
 
 
-def refuse_others_files(out: PathLike) -> None:
-    folder = absolute(out)
-    if folder.exists() and not folder.is_dir():
+def is_free_for(folder: epath.Path, job: Mapping[str, Any]) -> bool:
+    return not folder.is_file() and not any(objection(folder / name, *_origins(job)) for name in _FILES)
+
+
+def refuse_others_files(out: PathLike, job: Mapping[str, Any] | None = None) -> None:
+    """Before the `job` is known, it refuses what no job may replace."""
+    if absolute(out).is_file():
         raise UserError(f"{out} is a file. Give a folder as `out`.")
-    if earlier_job(folder) is None:
-        raise UserError(
-            f"{out} has a report or scores that are not from `medseg eval` or `medseg score`. "
-            "Choose another `out`."
-        )
+    for name in _FILES:
+        require_replaceable(absolute(out) / name, *(_origins(job) if job else ()))
 
 
-def write_scores(folder: epath.Path, scores: Scores) -> None:
-    write_json(folder / METRICS, scores)
-    write_csv(folder / PER_IMAGE, _COLUMNS, (list(row.values()) for row in scores.per_image))
+def write_scores(folder: epath.Path, scores: Scores, report: str | None = None) -> None:
+    """The earlier files go first, so that none stays beside newer ones if this is cut short."""
+    origins = _origins(scores["job"])
+    if report is None:
+        from medseg_jax.storage.files import write_csv, write_json
+
+        write_json(folder / METRICS, scores)
+        write_csv(folder / PER_IMAGE, _COLUMNS, (list(row.values()) for row in scores.per_image))
+        scores.folder = folder
+        return
+    refuse_others_files(folder, scores["job"])
+    for name in _FILES:
+        remove_result(folder / name, *origins)
+    table = as_csv(_COLUMNS, (list(row.values()) for row in scores.per_image))
+    for name, content in {PER_IMAGE: table, REPORT: report.encode(), METRICS: as_json(scores)}.items():
+        write_result(folder / name, content, origins[0])
     scores.folder = folder
+
+
+def _origins(job: Mapping[str, Any]) -> list[Origin]:
+    """Its own, and that of the same job without controls, whose figures it repeats."""
+    plain = without_paths_in(_as_stored(job))
+    if plain.get("weights"):  # They tell the model, wherever it lies now.
+        del plain["model"]
+    variants = [plain, plain | {"controls": False}] if plain.get("controls") else [plain]
+    return [Origin.of(json.dumps(each, sort_keys=True)) for each in variants]
+
+
+def _as_stored(content: Mapping[str, Any]) -> dict[str, Any]:
+    """Equal to the file, tuples and all."""
+    return json.loads(json.dumps(content, default=str))
+
+
+def earlier_job(folder: epath.Path) -> Mapping[str, Any] | None:
+    return json.loads((folder / METRICS).read_bytes()).get("job") if (folder / METRICS).exists() else {}

@@ -14,8 +14,9 @@ from medseg_jax.data.store import Example
 from medseg_jax.data.volumes import name_of, volumes_of
 from medseg_jax.inference.predictor import Plane, Predictor, request_for
 from medseg_jax.metrics.scores import Score
+from medseg_jax.models.places import without_paths
 from medseg_jax.report import charts
-from medseg_jax.report.document import write_document
+from medseg_jax.report.document import render
 from medseg_jax.report.section import (
     THUMBNAIL_PIXELS,
     GalleryItem,
@@ -26,6 +27,7 @@ from medseg_jax.report.section import (
     svg_uri,
 )
 from medseg_jax.runtime.threads import in_threads
+from medseg_jax.storage.files import write_atomically
 
 
 def describe_results(
@@ -64,6 +66,10 @@ def describe_results(
     return Section(title, metrics, draw_histograms(results), gallery)
 
 
+def evaluation_page(section: Section, recipe: Recipe) -> str:
+    return render("Evaluation", [section], to_yaml(without_paths(recipe)), {})
+
+
 def write_report(
     path: epath.Path,
     title: str,
@@ -77,4 +83,4 @@ def write_report(
         curves["Training loss by step"] = svg_uri(charts.loss_curve(history))
     if validations:
         curves["Validation Dice by epoch"] = svg_uri(charts.validation_curves(validations))
-    write_document(path, title, sections, to_yaml(recipe), curves)
+    write_atomically(path, render(title, sections, to_yaml(without_paths(recipe)), curves))

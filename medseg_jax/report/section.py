@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float
 from PIL import Image
 
 from medseg_jax.data import overlays
+from medseg_jax.data.outputs import without_folders
 from medseg_jax.metrics.scores import UNITS, Score
 from medseg_jax.report import charts
 
@@ -26,6 +27,10 @@ class GalleryItem:
     prompt: str
     score: Score
     panels: dict[str, str]
+
+    @property
+    def shown_name(self) -> str:
+        return without_folders(self.name)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,9 +4,11 @@ import contextlib
 import fcntl
 import hashlib
 import os
+import stat
 import time
 import weakref
 from collections.abc import Iterator
+from pathlib import Path
 
 import filelock
 import platformdirs
@@ -25,6 +27,9 @@ from medseg_jax.storage.files import (
 
 _DEFAULT_LIMIT_GB = 50
 _LAST_USED, _IN_USE = "last_used", ".in-use"
+_ENTRIES = "entries"
+_FOLDERS = {_ENTRIES, "compiled", "kernels", "fitting"}
+_PRIVATE, _OTHERS = stat.S_IRWXU, stat.S_IRWXG | stat.S_IRWXO
 # For entries that nothing holds: those in a bucket, and those that a job has only just claimed.
 _GRACE_SECONDS = 3600
 
@@ -44,9 +49,38 @@ def _default_root() -> epath.Path:
 
 def claim(key: str, root: epath.Path | None = None) -> epath.Path:
     """The folder for `key`, marked as just used."""
-    entry = (root or cache_root()) / "entries" / key
+    entry = _private_entries(root or cache_root()) / key
     write_atomically(entry / _LAST_USED, "")
     return entry
+
+
+def _private_entries(root: epath.Path) -> epath.Path:
+    """Entries hold scans, so only their user may enter. Of several who share a `root`, each has a folder."""
+    if not is_local(root):
+        return root / _ENTRIES
+    root.mkdir(parents=True, exist_ok=True)
+    for entries in (root / _ENTRIES, root / f"{_ENTRIES}-{os.geteuid()}"):
+        Path(entries).mkdir(_PRIVATE, exist_ok=True)
+        if os.stat(entries).st_uid == os.geteuid():
+            break
+    try:
+        if os.stat(entries).st_mode & _OTHERS:
+            os.chmod(entries, _PRIVATE)
+    except PermissionError:
+        raise UserError(
+            f"{entries} cannot be made private for your scans. Set MEDSEG_CACHE to a folder of your own."
+        ) from None
+    if _is_only_our_cache(root):
+        with contextlib.suppress(PermissionError):
+            os.chmod(root, _PRIVATE)
+    return entries
+
+
+def _is_only_our_cache(root: epath.Path) -> bool:
+    """A folder that others write to, or that has other uses, keeps its permissions."""
+    status = os.stat(root)
+    is_shared = status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return not is_shared and set(os.listdir(root)) <= _FOLDERS
 
 
 def hold(entry: epath.Path, owner: object) -> epath.Path:
@@ -89,7 +123,7 @@ def trim(root: epath.Path | None = None) -> float:
     except ValueError:
         raise UserError(f"MEDSEG_CACHE_GB is {setting!r}. Set it to a number of gigabytes.") from None
     marks = {}
-    for mark in (root or cache_root()).glob(f"entries/*/{_LAST_USED}"):
+    for mark in _private_entries(root or cache_root()).glob(f"*/{_LAST_USED}"):
         # Another job may be writing or trimming at the same time.
         with contextlib.suppress(FileNotFoundError):
             marks[mark] = mark.stat().mtime

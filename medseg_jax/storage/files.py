@@ -9,6 +9,7 @@ import reprlib
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from etils import epath
@@ -17,8 +18,11 @@ from etils.epath.backend import fsspec_backend
 from conversion.errors import ConversionError
 from conversion.json_files import as_json, read_json
 from medseg_jax.errors import UserError
+from medseg_jax.storage import scratch
 
 PathLike = str | os.PathLike[str]
+# Lists the files of a folder while they are on their way to a bucket.
+_UPLOAD = f"{scratch.PREFIX}upload"
 
 
 def is_local(path: PathLike) -> bool:
@@ -77,34 +81,56 @@ def staged_folder(target: epath.Path, last: str | None = None) -> Iterator[epath
     A bucket cannot show several files at once, so there the one named `last` vouches for the others.
     """
     if not is_local(target):
-        with tempfile.TemporaryDirectory(prefix="medseg-") as scratch:
-            yield epath.Path(scratch)
-            with _uploading(target) as bucket:
-                for name in sorted(os.listdir(scratch), key=lambda name: name == last):
-                    bucket.put_file(os.path.join(scratch, name), os.fspath(target / name))
+        with scratch.scratch_folder(Path(tempfile.gettempdir())) as work:
+            yield epath.Path(work)
+            _upload_folder(work, target, last)
         return
     # A folder that exists may be a mount point or someone's working directory, so it is filled, not replaced.
-    parent = target if target.exists() else target.parent
-    folder, is_new_parent = parent / f".incomplete.{uuid.uuid4().hex}", not parent.exists()
-    folder.mkdir(parents=True)
+    parent = Path(target if target.exists() else target.parent)
+    is_new_parent = not parent.exists()
     try:
-        yield folder
-        if parent == target:
-            for child in sorted(folder.iterdir(), key=lambda child: child.name == last):
-                child.rename(target / child.name)
-        else:
-            folder.rename(target)
+        with scratch.scratch_folder(parent) as work:
+            yield epath.Path(work)
+            scratch.require_intact(work)
+            if parent == Path(target):
+                scratch.move_into_parent(work, last)
+            else:
+                work.rename(target)
     finally:
-        folder.rmtree(missing_ok=True)
-        if is_new_parent and not any(parent.iterdir()):
-            parent.rmdir()
+        if is_new_parent:
+            with contextlib.suppress(OSError):  # It is not empty.
+                parent.rmdir()
+
+
+def _upload_folder(source: Path, target: epath.Path, last: str | None) -> None:
+    names = sorted(os.listdir(source), key=lambda name: name == last)
+    with _uploading(target) as bucket:
+        bucket.pipe_file(os.fspath(target / _UPLOAD), "\n".join(names).encode())
+        for name in names:
+            bucket.put_file(os.fspath(source / name), os.fspath(target / name))
+    (target / _UPLOAD).unlink(missing_ok=True)
+
+
+def is_vacant(folder: epath.Path) -> bool:
+    """Whether it is missing or empty, once what a killed job had staged or half uploaded there is gone."""
+    if is_local(folder):
+        scratch.clear_abandoned(Path(folder))
+    elif (folder / _UPLOAD).exists():
+        files = [folder / name for name in (folder / _UPLOAD).read_text().split("\n")]
+        for path in [] if files[-1].exists() else [*files, folder / _UPLOAD]:
+            path.unlink(missing_ok=True)
+    return not folder.is_file() and all(name.startswith(scratch.PREFIX) for name in names_in(folder))
 
 
 def require_empty(folder: epath.Path) -> None:
-    """What a killed job had staged there does not count."""
-    found = list(folder.iterdir()) if folder.is_dir() else []
-    if folder.is_file() or any(not child.name.startswith(".incomplete.") for child in found):
+    if not is_vacant(folder):
         raise UserError(f"{folder} is not empty. Choose a new folder for `out`.")
+
+
+def names_in(folder: epath.Path) -> list[str]:
+    if not folder.is_dir():
+        return []
+    return os.listdir(folder) if is_local(folder) else [child.name for child in folder.iterdir()]
 
 
 def download(path: epath.Path, local: epath.Path) -> None:
@@ -151,6 +177,10 @@ def read_versioned_json(path: epath.Path, newest_version: int) -> dict[str, Any]
 
 
 def write_csv(path: epath.Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    write_atomically(path, as_csv(header, rows))
+
+
+def as_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> bytes:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
     def inert(cell: Any) -> Any:
@@ -160,4 +190,4 @@ def write_csv(path: epath.Path, header: Sequence[str], rows: Iterable[Sequence[A
 
     text = io.StringIO()
     csv.writer(text).writerows([header, *([inert(cell) for cell in row] for row in rows)])
-    write_atomically(path, text.getvalue())
+    return text.getvalue().encode()
