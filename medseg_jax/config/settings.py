@@ -166,7 +166,7 @@ class TrainSettings(Schema):
     adapter_learning_rate: Positive | None = None
     final_learning_rate: NonNegative = 0.0
     warmup_fraction: Fraction = 0.0
-    halve_every_epochs: PositiveInt | None = None
+    halve_every_epochs: Annotated[PositiveInt, Field(le=10**6)] | None = None
     weight_decay: NonNegative = 0.01
     clip_gradient_norm: Positive | None = None
     profile_steps: Annotated[PositiveInt | None, Role.MACHINE] = None
