@@ -43,7 +43,7 @@ def _maps(config: ViLMedSAMConfig, _: int) -> Inputs:
     return {"maps": jax.ShapeDtypeStruct((1, config.grid, config.grid), np.float32)}
 
 
-_KINDS = {
+FAMILIES = {
     "l3seg": _Kind(L3SegConfig, L3Seg, l3seg_names, _tokens, {"projection": "frozen"}),
     "vilmedsam": _Kind(ViLMedSAMConfig, ViLMedSAM, lambda _: TWIN, _maps, {"rank": 0}),
 }
@@ -58,26 +58,28 @@ class Architecture:
     @classmethod
     def described_by(cls, family: str, description: Mapping[str, Any]) -> "Architecture":
         """`description` has the `architecture` and `preprocessing` that a saved model records."""
-        config: Any = pydantic.TypeAdapter(_KINDS[family].config).validate_python(description["architecture"])
+        config: Any = pydantic.TypeAdapter(FAMILIES[family].config).validate_python(
+            description["architecture"]
+        )
         return cls(family, config, description["preprocessing"]["size"])
 
     @property
     def module(self) -> nn.Module:
         # Recomputation serves only gradients, and hides each block's output.
-        return _KINDS[self.family].module(dataclasses.replace(self.config, remat=False))
+        return FAMILIES[self.family].module(dataclasses.replace(self.config, remat=False))
 
     @property
     def names(self) -> NameTable:
-        return _KINDS[self.family].names(self.config)
+        return FAMILIES[self.family].names(self.config)
 
     @property
     def settings_without_lora(self) -> Mapping[str, Any]:
-        return _KINDS[self.family].without_lora
+        return FAMILIES[self.family].without_lora
 
     def inputs(self, tokens: int) -> Inputs:
         """The module's arguments for one image, in order."""
         images = jax.ShapeDtypeStruct((1, self.image_size, self.image_size, 3), np.float32)
-        return {"images": images, **_KINDS[self.family].prompt(self.config, tokens)}
+        return {"images": images, **FAMILIES[self.family].prompt(self.config, tokens)}
 
     @functools.cached_property
     def shapes(self) -> Tree:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from conversion.authors import authors_tensors
+from conversion.errors import ConversionError
 from conversion.exported import open_exported
 from conversion.tensor_files import Tensors
 from conversion.trained import Architecture
@@ -23,7 +24,11 @@ _TWINS: dict[str, Callable[[Any], nn.Module]] = {"l3seg": L3SegTwin, "vilmedsam"
 def load_exported(folder: str | os.PathLike[str]) -> nn.Module:
     """The model that `medseg export --to pytorch` wrote, in evaluation mode."""
     exported = open_exported(Path(folder))
-    return build_twin(exported.architecture, exported.tensors)
+    twin = build_twin(exported.architecture, exported.tensors)
+    for name, tensor in twin.state_dict().items():
+        if not tensor.isfinite().all():
+            raise ConversionError(f"{name} in {exported.weights} is not finite. Export the model anew.")
+    return twin
 
 
 def build_twin(architecture: Architecture, tensors: Tensors) -> nn.Module:

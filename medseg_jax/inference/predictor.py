@@ -12,6 +12,7 @@ from PIL import Image
 
 from medseg_jax.data.batch import Arrays, Batch, Rows, stack
 from medseg_jax.data.case import FolderSettings
+from medseg_jax.errors import UserError
 from medseg_jax.models.extras import EncoderDecoder, Explains
 from medseg_jax.models.model import Model
 from medseg_jax.models.precision import cast_frozen_kernels
@@ -129,6 +130,13 @@ def collect(
 ) -> Iterator[tuple[Request, Float[np.ndarray, "t y x"]]]:
     """Each request with its own part of what `launch` gave, on the host."""
     for request, logits in zip(group, np.stack(jax.device_get(turns), axis=1), strict=False):
+        if not np.isfinite(
+            logits
+        ).all():  # A NaN would pass for background.
+            raise UserError(
+                "The model's output is not finite, so it gives no mask. If its training diverged, train a new "
+                "run with a lower train.learning_rate."
+            )
         yield request, logits[: len(request.prompts)]
 
 

@@ -39,8 +39,6 @@ def save_variables(
     trains = flatten_dict({"params": model.trainable_mask(own["params"])})
     for path, leaf in flatten_dict(variables).items():
         values = np.asarray(leaf, before[path].dtype)
-        if not np.isfinite(values).all():
-            raise UserError(f"{'/'.join(path)} is not finite, so nothing was saved.")
         if trains.get(path) or not np.array_equal(values, before[path]):
             changed[path] = values
 

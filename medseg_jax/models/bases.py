@@ -13,6 +13,7 @@ from conversion import ConversionError, UnknownModelError, model_types
 from conversion.checkpoint import describe
 from conversion.pretrained import build_module, load_repository
 from conversion.sources import DownloadError, Repository, fetch
+from medseg_jax.config.recipes import place_of
 from medseg_jax.errors import UserError
 from medseg_jax.models.saved import BaseReference, SavedModel
 from medseg_jax.storage.hashes import fingerprint
@@ -82,13 +83,18 @@ class Slot:
         require_same_base(key, source, record["sha256"], saved)
         # Equal weights can come with other heads or windows, which no shape would reveal.
         for name, value in (saved.description["architecture"].get(key, {}) if saved else {}).items():
-            if not np.array_equal(found := getattr(module.config, name), value):
+            if not np.array_equal(found := getattr(module.config, name, None), value):
                 raise UserError(f"{source} has {name} {found}, but the model was trained with {value}.")
         changed = changed_in(saved, key, variables["params"])
         reference = refer_to(key, record, variables["params"], changed)
         return PretrainedBase(module, merge(variables["params"], changed), repository, reference)
 
     def _fetch(self, source: str, revision: str | None = None, *, weights: bool = True) -> Repository:
+        if source == place_of(source):
+            raise UserError(
+                f"This model's model.{self.key} lay on its trainer's disk, and models hold no paths. "
+                f"Say where those weights are with `model.{self.key}=FOLDER`."
+            )
         try:
             return fetch(source, revision, weights=weights)
         except UnknownModelError:

@@ -1,6 +1,5 @@
 """The variables that a model starts from."""
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Collection, Sequence
@@ -16,11 +15,9 @@ from jax.extend.random import define_prng_impl, rbg_prng_impl
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from medseg_jax.errors import UserError
+from medseg_jax.models.proofs import check_once
 from medseg_jax.models.saved import SavedModel
-from medseg_jax.storage.cache import cache_root
 from medseg_jax.storage.code import code_fingerprint, source_fingerprint
-from medseg_jax.storage.files import write_atomically
-from medseg_jax.storage.hashes import fingerprint
 from medseg_nn.masks import Tree, merge
 from medseg_nn.parameters import variable_shapes
 
@@ -89,11 +86,7 @@ def initial_variables(
 
     variables: dict[str, Any] = {"batch_stats": {}} | merge(pretrained, saved.variables)
     variables["params"] = {name: tree for name, tree in variables["params"].items() if name not in apart}
-    if misfit := _first_misfit(module, example, variables):
-        raise UserError(
-            f"The weights in {saved.folder} do not fit this recipe's model, at {misfit}. "
-            "Use the model's settings, and code, that it was trained with."
-        )
+    _require_fit(module, example, variables, saved)
     return variables
 
 
@@ -113,16 +106,13 @@ def _shapes(tree: Tree) -> set[tuple[str, tuple[int, ...]]]:
     return {(path, np.shape(leaf)) for path, leaf in flatten_dict(tree, sep="/").items()}
 
 
-def _first_misfit(module: nn.Module, example: Sequence[Any], variables: Tree) -> str | None:
-    """Tracing the module takes a second, so the cache remembers which shapes fit it."""
+def _require_fit(module: nn.Module, example: Sequence[Any], variables: Tree, saved: SavedModel) -> None:
+    def check() -> None:
+        if differing := differing_paths(variables, shapes_of_variables(module, example)):
+            raise UserError(
+                f"The weights in {saved.folder} do not fit this recipe's model, at {differing[0]}. "
+                "Use the model's settings, and code, that it was trained with."
+            )
+
     inputs, code = jax.tree.map(np.shape, example), code_fingerprint(module)
-    key = fingerprint(_MODULES_CODE, flax.__version__, code, inputs, sorted(_shapes(variables)))
-    proof = cache_root() / "fitting" / key
-    with contextlib.suppress(OSError):
-        proof.read_bytes()
-        return None
-    if differing := differing_paths(variables, shapes_of_variables(module, example)):
-        return differing[0]
-    with contextlib.suppress(OSError):
-        write_atomically(proof, "")
-    return None
+    check_once(check, _MODULES_CODE, flax.__version__, code, inputs, sorted(_shapes(variables)))

@@ -20,7 +20,8 @@ from medseg_jax.models.extras import HasFrozenEncoders
 from medseg_jax.models.l3seg.encoders import ENCODERS
 from medseg_jax.models.l3seg.model import L3SegModel
 from medseg_jax.models.model import Machine, Model
-from medseg_jax.models.saved import SavedModel, read_model_folder, write_saved_model
+from medseg_jax.models.model_folder import read_model_folder, write_saved_model
+from medseg_jax.models.saved import SavedModel
 from medseg_jax.models.unet.model import UNetModel
 from medseg_jax.models.vilmedsam.model import ViLMedSAMModel
 from medseg_jax.runtime.console import say
@@ -98,13 +99,18 @@ def read_saved_model(location: PathLike) -> SavedModel:
 
 
 def save_model(
-    folder: epath.Path, model: Model, recipe: Recipe, changed: Tree, seen: Mapping[str, Sequence[str]]
+    folder: epath.Path,
+    model: Model,
+    recipe: Recipe,
+    changed: Tree,
+    seen: Mapping[str, Sequence[str]],
+    run: epath.Path | None = None,
 ) -> None:
-    """`changed` has the variables that differ from the model's own."""
+    """`changed` has the variables that differ from the model's own. A `run` notes where the bases lie."""
     provenance = model.provenance()
     variables = provenance.to_store(model.variables, changed)
     description = provenance.description() | ({"code": code} if (code := own_code(recipe)) else {})
-    write_saved_model(folder, recipe, description, variables, provenance.files, seen)
+    write_saved_model(folder, recipe, description, variables, provenance.files, seen, run)
 
 
 def this_machine(recipe: Recipe) -> Machine:

@@ -1,24 +1,18 @@
-"""The portable model folder. docs/formats.md describes it."""
+"""A trained model as it is stored: what it holds itself, and what its bases supply."""
 
 import dataclasses
-import hashlib
 import types
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Mapping, Set
 from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors.numpy
 from etils import epath
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from medseg_jax.config.recipes import override
 from medseg_jax.config.settings import Recipe
-from medseg_jax.errors import UserError
-from medseg_jax.storage.files import PathLike, absolute, read_versioned_json, write_atomically, write_json
 from medseg_nn.masks import Tree, merge
 
-FORMAT_VERSION = 1
-DESCRIPTION, _WEIGHTS = "model.json", "weights.safetensors"
+DESCRIPTION, TOKENIZER = "model.json", "tokenizer.json"
 # Begins the source of a base that lies in the model's own folder, and moves with it.
 INSIDE = "./"
 Path = tuple[str, ...]
@@ -29,7 +23,7 @@ _NONE: Mapping[str, Any] = types.MappingProxyType({})
 class SavedModel:
     """`seen` has the digests of the images that it was trained and validated on, by split.
 
-    `digest` is the SHA-256 of its weights file.
+    `digest` is the SHA-256 of its weights file. The first format had no checksums to vouch for its files.
     """
 
     folder: epath.Path
@@ -38,6 +32,8 @@ class SavedModel:
     seen: dict[str, list[str]]
     variables: Tree
     digest: str
+    tokenizer: bytes | None
+    has_checksums: bool
 
 
 class BaseReference(NamedTuple):
@@ -79,48 +75,6 @@ class Provenance(NamedTuple):
         return merge(unflatten_dict(own), changed)
 
 
-def write_saved_model(
-    folder: epath.Path,
-    recipe: Recipe,
-    description: Mapping[str, Any],
-    variables: Tree,
-    files: Mapping[str, str],
-    seen: Mapping[str, Sequence[str]],
-) -> None:
-    tensors = {path: np.asarray(leaf, order="C") for path, leaf in flatten_dict(variables, sep="/").items()}
-    write_atomically(folder / _WEIGHTS, safetensors.numpy.save(tensors), durable=True)
-    for name, text in files.items():
-        write_atomically(folder / name, text, durable=True)
-
-    # A base in another folder is recorded by its absolute path, so the model loads from any directory.
-    recipe = _with_sources(recipe, description["bases"])
-    content = {
-        "format_version": FORMAT_VERSION,
-        "recipe": recipe.model_dump(mode="json"),
-        "model": description,
-    }
-    write_json(folder / DESCRIPTION, content | {"seen": seen})
-
-
-def read_model_folder(location: PathLike, parse_recipe: Callable[[Mapping[str, Any]], Recipe]) -> SavedModel:
-    """`location` is a model's folder, or a run, which stands for its best model."""
-    path = absolute(location)
-    folder = next((f for f in (path, path / "model") if (f / DESCRIPTION).is_file()), None)
-    if folder is None:
-        raise UserError(f"{path} holds no trained model. Give a run that has finished an epoch.")
-    content = read_versioned_json(folder / DESCRIPTION, FORMAT_VERSION)
-    try:
-        tensors = safetensors.numpy.load(weights := (folder / _WEIGHTS).read_bytes())
-    except safetensors.SafetensorError as error:
-        raise UserError(f"{folder / _WEIGHTS} is truncated or damaged ({error}). Copy it again.") from error
-    bases = content["model"]["bases"]
-    for base in bases.values():
-        if base["source"].startswith(INSIDE):
-            base["source"] = str(folder / base["source"].removeprefix(INSIDE))
-    recipe = _with_sources(parse_recipe(content["recipe"]), bases)
-    variables, digest = unflatten_dict(tensors, sep="/"), hashlib.sha256(weights).hexdigest()
-    return SavedModel(folder, recipe, content["model"], content["seen"], variables, digest)
-
-
-def _with_sources(recipe: Recipe, bases: Mapping[str, Any]) -> Recipe:
-    return override(recipe, {f"model.{key}": base["source"] for key, base in bases.items()})
+def first_not_finite(tensors: Mapping[str, Any]) -> str | None:
+    """The name of one that holds a NaN or an infinity."""
+    return next((name for name, tensor in tensors.items() if not np.isfinite(tensor).all()), None)

@@ -1,21 +1,25 @@
 """Prompts to token ids, never cut and never padded."""
 
 import dataclasses
-import os
+import json
 import re
 import zlib
-from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer
 
-from conversion.sources import VOCABULARIES
+from conversion.checksums import checksums
+from conversion.sources import TOKENIZER_FILES, Repository
+from conversion.tokenizer_files import has_tokenizer, read_tokenizer, require_fitting_tokenizer
 from medseg_jax.data.formats.tables import MAX_PROMPT_CHARACTERS
 from medseg_jax.errors import UserError
 from medseg_jax.models.bases import PretrainedBase
-from medseg_jax.models.saved import SavedModel
+from medseg_jax.models.proofs import check_once
+from medseg_jax.models.saved import TOKENIZER, SavedModel
 
-_FILE = "tokenizer.json"
 _SHORTEST_BUCKET = 32
+# Shows what a tokenizer does to case, accents, punctuation, digits, other scripts and long texts.
+_PROBE = "The LEFT lung's  Sjögren-like lesions (3.5 cm), 肺 ☃.\n" * 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,10 +35,15 @@ class PromptTokenizer:
         cls, base: PretrainedBase | None, saved: SavedModel | None, vocabulary: int, max_length: int
     ) -> "PromptTokenizer":
         published = None
-        if base and saved and (saved.folder / _FILE).exists():
-            published = Tokenizer.from_str((saved.folder / _FILE).read_text())
+        if base and saved and saved.tokenizer is not None:
+            published = _parse(saved.tokenizer, saved.folder / TOKENIZER)
+            if not saved.has_checksums:
+                require_encoders_tokenizer(
+                    saved.tokenizer, saved.folder / TOKENIZER, base.repository, vocabulary
+                )
         elif base:
-            published = load_tokenizer(base.repository.folder)
+            published = read_tokenizer(base.repository.folder)
+            require_fitting_tokenizer(published, vocabulary, base.repository.config(), base.repository.folder)
         return cls(published, vocabulary, max_length)
 
     def __call__(self, prompt: str) -> list[int]:
@@ -52,22 +61,39 @@ class PromptTokenizer:
         return min(max(_SHORTEST_BUCKET, 1 << (tokens - 1).bit_length()), self.max_length)
 
     def files(self) -> dict[str, str]:
-        return {_FILE: self.published.to_str()} if self.published else {}
+        return {TOKENIZER: self.published.to_str()} if self.published else {}
 
     def _hash_words(self, prompt: str) -> list[int]:
         words = re.findall(r"\w+|\S", prompt.lower())
         return [0, *(1 + zlib.crc32(word.encode()) % (self.vocabulary - 1) for word in words)]
 
 
-def load_tokenizer(folder: Path) -> Tokenizer:
-    """A repository's tokenizer as `transformers` sets it up, in a form that loads again without it."""
-    if not any((folder / name).is_file() for name in VOCABULARIES):
-        # `transformers` would make one up that reads every word as unknown.
-        raise UserError(f"{folder} has no tokenizer.json, vocab.txt or vocab.json. Copy its tokenizer there.")
-    import transformers  # Slow to import, and saved models do without it.
+def require_encoders_tokenizer(content: bytes, file: object, encoder: Repository, vocabulary: int) -> None:
+    """For the `content` of a `file` without a checksum. The `encoder` has `vocabulary` embeddings."""
 
-    loaded = transformers.AutoTokenizer.from_pretrained(os.fspath(folder), trust_remote_code=False)
-    tokenizer = loaded.backend_tokenizer
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
+    def check() -> None:
+        stored = _parse(content, file)
+        if not has_tokenizer(encoder.folder):
+            require_fitting_tokenizer(stored, vocabulary, encoder.config(), file)
+        elif _behaviour(stored) != _behaviour(read_tokenizer(encoder.folder)):
+            raise UserError(
+                f"{file} is not the tokenizer of the encoder in {encoder.folder}. Put back whichever of the "
+                "two was changed since training."
+            )
+
+    check_once(check, content, checksums(encoder.folder, TOKENIZER_FILES), vocabulary, encoder.config())
+
+
+def _parse(content: bytes, file: object) -> Tokenizer:
+    try:
+        tokenizer = Tokenizer.from_buffer(content)
+        tokenizer.encode(_PROBE)
+    except Exception as error:  # `tokenizers` raises nothing more specific.
+        raise UserError(f"{file} is truncated or damaged ({str(error)[:200]}). Copy it again.") from error
     return tokenizer
+
+
+def _behaviour(tokenizer: Tokenizer) -> tuple[Any, ...]:
+    """Not its whole text, which differs between versions of `transformers`."""
+    merges = json.loads(tokenizer.to_str())["model"].get("merges")
+    return tokenizer.get_vocab(), merges, tokenizer.encode(_PROBE).ids, tokenizer.encode("").ids

@@ -10,13 +10,15 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from conversion import read_tensors
 from conversion.authors import read_authors_decoder
 from conversion.converted import write_descriptions, write_parameters
-from conversion.exported import Exported, open_exported
+from conversion.exported import EXPORT_DESCRIPTION, Exported, open_exported
 from conversion.sources import Repository
 from conversion.tensor_files import Tensors
 from medseg_jax.errors import UserError
 from medseg_jax.models.bases import digest_parameters
+from medseg_jax.models.model_folder import recipe_in, write_saved_model
 from medseg_jax.models.registry import read_saved_model, save_model, stored_recipe
-from medseg_jax.models.saved import INSIDE, write_saved_model
+from medseg_jax.models.saved import INSIDE, TOKENIZER
+from medseg_jax.models.tokenizers import require_encoders_tokenizer
 from medseg_jax.porting.authors import from_authors_checkpoint
 from medseg_jax.porting.verify import print_errors
 from medseg_jax.porting.whole_model import SIDE_WEIGHTS, load_whole_model
@@ -37,6 +39,7 @@ def import_export(source: Path, folder: Path, verify: bool, overrides: Mapping[s
             f"{next(iter(overrides))} cannot be set: {source} holds a whole model with its recipe."
         )
     exported = open_exported(source)
+    exported.require_other_files()
     stated, variables = exported.description, exported.variables()
     params = variables["params"]
     encoders = [key for key in stated["bases"] if key in params]
@@ -50,13 +53,27 @@ def import_export(source: Path, folder: Path, verify: bool, overrides: Mapping[s
         else {},
     )
     description = {key: stated[key] for key in ("architecture", "preprocessing")} | {"bases": bases}
-    files = {file.name: file.read_text("utf-8") for file in exported.folder.glob("tokenizer.json")}
-    recipe = stored_recipe(stated["recipe"])
+    recipe = recipe_in(stated, stated["bases"], exported.folder / EXPORT_DESCRIPTION, stored_recipe)
+    files = _tokenizer_of(exported)
     write_saved_model(
         epath.Path(folder), recipe, description, variables | {"params": stored}, files, stated["seen"]
     )
     if verify:
         _verify(folder, exported.tensors)
+
+
+def _tokenizer_of(exported: Exported) -> dict[str, str]:
+    file = exported.folder / TOKENIZER
+    if not (TOKENIZER in exported.description["checksums"] if exported.has_checksums else file.exists()):
+        return {}
+    content = file.read_bytes()
+    if not exported.has_checksums and "text" in exported.description["bases"]:
+        encoder, vocabulary = (
+            Repository(exported.folder / "text"),
+            exported.architecture.config.text.vocabulary,
+        )
+        require_encoders_tokenizer(content, file, encoder, vocabulary)
+    return {TOKENIZER: content.decode(errors="replace")}
 
 
 def _write_base(exported: Exported, key: str, params: Tree, folder: Path) -> dict[str, Any]:
@@ -66,7 +83,7 @@ def _write_base(exported: Exported, key: str, params: Tree, folder: Path) -> dic
         raise UserError(f"{described.folder} has no config.json. Copy the whole of the exported folder.")
     frozen = partition(params, trainable_mask(params))[1]
     write_descriptions(folder / key, described, described.config())
-    origin = {"source": str(exported.folder), "revision": None, "layout": "export"}
+    origin = {"source": "an export", "revision": None, "layout": "export"}
     write_parameters(folder / key, frozen, flatten_dict(frozen, sep="/").items(), origin)
     return {"source": INSIDE + key, "revision": None, "sha256": digest_parameters(frozen)}
 

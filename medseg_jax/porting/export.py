@@ -14,8 +14,10 @@ from conversion.tensor_files import write_tensors
 from conversion.trained import merge_lora
 from medseg_jax.config.recipes import override
 from medseg_jax.errors import UserError
+from medseg_jax.models.places import note_places, records_without_paths, without_paths
 from medseg_jax.models.registry import read_saved_model
-from medseg_jax.models.saved import SavedModel
+from medseg_jax.models.saved import TOKENIZER, SavedModel, first_not_finite
+from medseg_jax.models.tokenizers import require_encoders_tokenizer
 from medseg_jax.porting.whole_model import SIDE_WEIGHTS, load_whole_model, new_folder, require_pytorch
 from medseg_jax.storage.files import PathLike
 
@@ -28,13 +30,24 @@ def export(
         _check_for_authors(saved, merged)
     with new_folder(out) as folder:
         architecture, variables, bases = load_whole_model(saved, overrides)
-        recipe = saved.recipe
+        if saved.tokenizer is not None:
+            if "text" in bases and not saved.has_checksums:
+                encoder, vocabulary = bases["text"].repository, architecture.config.text.vocabulary
+                require_encoders_tokenizer(saved.tokenizer, saved.folder / TOKENIZER, encoder, vocabulary)
+            (folder / TOKENIZER).write_bytes(saved.tokenizer)
+        records = saved.description["bases"]
+        recipe = without_paths(saved.recipe, records)
         if merged:
             recipe = override(
                 recipe, {f"model.{k}": v for k, v in architecture.settings_without_lora.items()}
             )
             architecture, variables = merge_lora(architecture, variables)
-        details = {"preprocessing": saved.description["preprocessing"], "bases": saved.description["bases"]}
+        if path := first_not_finite(flatten_dict(variables, sep="/")):
+            raise UserError(f"{path} is not finite, so nothing was exported.")
+        details = {
+            "preprocessing": saved.description["preprocessing"],
+            "bases": records_without_paths(records),
+        }
 
         if target == "authors":
             from conversion.twins.exported import write_authors_checkpoint
@@ -52,10 +65,9 @@ def export(
                 write_descriptions(folder / key, base.repository, describe(base.repository)[1])
             _write_side_weights(folder, saved, variables["params"])
             details |= {"recipe": recipe.model_dump(mode="json"), "seen": saved.seen}
+            note_places(saved.recipe, records)  # The way back looks for a CLIP, which is not exported.
 
         write_export_description(folder, target, architecture, details)
-        if (tokenizer := saved.folder / "tokenizer.json").exists():
-            (folder / tokenizer.name).write_bytes(tokenizer.read_bytes())
 
 
 def _write_side_weights(folder: Path, saved: SavedModel, network: Mapping[str, Any]) -> None:

@@ -58,6 +58,7 @@ def new_folder(destination: PathLike) -> Iterator[Path]:
     require_empty(absolute(destination))
     with staged_folder(absolute(destination)) as folder:
         yield Path(folder)
+        require_empty(absolute(destination))  # Another job may have written there meanwhile.
 
 
 def require_pytorch(option: str) -> None:

@@ -159,6 +159,8 @@ def _load(checkpoint: epath.Path, step: ShardedStep) -> tuple[TrainState, EarlyS
         state = TrainState(**handler.restore(checkpoint / "state", args=arguments))
     if _checksum(state) != progress.pop("checksum"):
         raise ValueError("its values do not match their checksum")
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((state.params, state.batch_stats))):
+        raise ValueError("its weights are not finite")
     return state if is_packed else step.pack_state(state), EarlyStopping(**progress)
 
 

@@ -206,8 +206,9 @@ class Loop:
     def _explain(self, failure: NotFinite) -> UserError:
         names = [example.case.name for example, _ in self.plan[failure.step - 1] or ()]
         more = f" and {len(names) - _NAMED_IMAGES} more" if len(names) > _NAMED_IMAGES else ""
+        quantity = "loss" if failure.quantity == "loss" else "gradient, update or batch variance"
         return UserError(
-            f"The {failure.quantity} is not finite at step {failure.step}, in epoch "
+            f"The {quantity} is not finite at step {failure.step}, in epoch "
             f"{self._epoch_of(failure.step)}, on {', '.join(names[:_NAMED_IMAGES])}{more}. The state "
             f"before that step is saved. Start a new run with `init={self.run.last_model}` and a lower "
             "train.learning_rate."
@@ -253,4 +254,4 @@ class Loop:
 
     def _write_model(self, folder: epath.Path, trained: Tree) -> None:
         self.run.confirm_claim()
-        save_model(folder, self.model, self.recipe, trained, self.seen)
+        save_model(folder, self.model, self.recipe, trained, self.seen, self.run.folder)

@@ -82,6 +82,10 @@ class ShardedStep:
             new, metrics = train_step(
                 loss_function, optimizer, state, frozen, batch, key, accumulation=accumulation
             )
+            # An update or a batch's variance can overflow by itself. The host is told as of a gradient.
+            values = jax.tree.leaves((new.params, new.batch_stats))
+            is_sound = jnp.array([jnp.isfinite(leaf).all() for leaf in values]).all()
+            metrics["gradient_norm"] = jnp.where(is_sound, metrics["gradient_norm"], jnp.nan)
             # The host learns of a NaN a few steps late. Until then, the last good state stays as it is.
             finite &= jnp.isfinite(metrics["loss"]) & jnp.isfinite(metrics["gradient_norm"])
             return optax.tree.where(finite, new, state), metrics, finite

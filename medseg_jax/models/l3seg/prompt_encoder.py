@@ -32,7 +32,7 @@ def _apply_to_words(bert: Bert, layers: Tree, words: Float[jax.Array, "b l e"], 
 class PromptEncoder:
     """Features wait in a nameless temporary file, so memory does not grow with the number of prompts.
 
-    It is thread-safe.
+    It is thread-safe, and a call leaves nothing behind that would change another's padding.
     """
 
     def __init__(self, module: Bert, params: Tree, tokenizer: PromptTokenizer) -> None:
@@ -45,25 +45,17 @@ class PromptEncoder:
         weakref.finalize(self, self._file.close)
 
     def prepare(self, prompts: Iterable[str]) -> None:
-        """Encode the new ones among `prompts`, and pad to the longest one's bucket from now on."""
+        """Encode a job's `prompts`, and pad at least to the longest one's bucket from now on."""
         with self._lock:
-            new = {p: self.tokenizer(p) for p in sorted(set(prompts)) if p not in self._spans}
-            if not new:
-                return
-            # One shape for all, so that the encoder compiles once.
-            length, rows = self.tokenizer.bucket(max(map(len, new.values()))), _BATCH if len(new) > 1 else 1
-            items = list(new.items())
-            for start in range(0, len(items), rows):
-                self._encode(items[start : start + rows], rows, length)
-            self._length = max(self._length, length)
+            self._length = self._encode_new(set(prompts))
 
     def __call__(
         self, prompts: Sequence[str]
     ) -> tuple[Float[np.ndarray, "b l e"], Bool[np.ndarray, "b l"], Int[np.ndarray, "b l"]]:
         """Padded features, a mask that is False at the padding, and the token ids."""
         with self._lock:
-            self.prepare(prompts)
-            features = np.zeros((len(prompts), self._length, self.module.config.width), self.module.dtype)
+            length = self._encode_new(set(prompts))
+            features = np.zeros((len(prompts), length, self.module.config.width), self.module.dtype)
             mask, ids = np.zeros(features.shape[:2], bool), np.zeros(features.shape[:2], np.int32)
             for row, prompt in enumerate(prompts):
                 offset, tokens = self._spans[prompt]
@@ -80,6 +72,20 @@ class PromptEncoder:
         layers = jax.device_put({name: tree for name, tree in self.params.items() if name != "words"})
         self.params = {**self.params, **layers}  # Which frees the host's copy.
         return layers
+
+    def _encode_new(self, prompts: set[str]) -> int:
+        """Returns the length to pad all the `prompts` to."""
+        if new := [
+            (prompt, self.tokenizer(prompt)) for prompt in sorted(prompts) if prompt not in self._spans
+        ]:
+            # One shape for all, so that the encoder compiles once.
+            length, rows = (
+                self.tokenizer.bucket(max(len(ids) for _, ids in new)),
+                _BATCH if len(new) > 1 else 1,
+            )
+            for start in range(0, len(new), rows):
+                self._encode(new[start : start + rows], rows, length)
+        return max([self._length, *(self.tokenizer.bucket(self._spans[prompt][1]) for prompt in prompts)])
 
     def _encode(self, group: Sequence[tuple[str, list[int]]], rows: int, length: int) -> None:
         padded, mask = np.zeros((rows, length), np.int32), np.zeros((rows, length), bool)

@@ -13,9 +13,9 @@ import transformers
 from PIL import Image
 
 import medseg_jax
+from conversion.tokenizer_files import read_tokenizer
 from conversion.twins.l3seg import L3SegTwin
 from medseg_jax.models.bases import digest_parameters
-from medseg_jax.models.tokenizers import load_tokenizer
 from tests import repositories
 from tests.support import relative_error, shared
 
@@ -67,7 +67,7 @@ def test_the_hash_that_saved_models_record_does_not_drift():
 
 
 def test_clinicalberts_tokenizer():
-    tokenizer = load_tokenizer(shared("golden/clinicalbert"))
+    tokenizer = read_tokenizer(shared("golden/clinicalbert"))
     assert tokenizer.encode("polyp").ids == [101, 16304, 10157, 10410, 102]
     assert len(tokenizer.encode("polyp " * 300).ids) == 902
 
