@@ -18,7 +18,7 @@ class Raster(NamedTuple):
     """`values` are upright, in the file's own type and numbers. Greys of 2 or 4 bits are widened to 8.
 
     Two channels are grey and alpha, three RGB and four RGBA. With a `palette`, the values index it.
-    `lossy` says JPEG-compressed, `turned` that an orientation tag was applied, and `white_is_zero` that
+    `lossy` says JPEG-compressed, `turned` that the tag's `orientation` was applied, and `white_is_zero` that
     viewers show the values inverted.
     """
 
@@ -27,6 +27,7 @@ class Raster(NamedTuple):
     lossy: bool = False
     turned: bool = False
     white_is_zero: bool = False
+    orientation: int = 1
 
 
 def limit_size(path: epath.Path, height: float, width: float) -> None:
@@ -45,11 +46,11 @@ def several_frames(path: epath.Path) -> UserError:
     return UserError(f"{path} holds several frames. Save each as a file of its own.")
 
 
-def upright(raster: Raster, orientation: object) -> Raster:
+def upright(raster: Raster, orientation: int) -> Raster:
     """Turned as an `orientation` of EXIF or TIFF says."""
     if orientation not in range(2, 9):
         return raster
     values = raster.values.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else raster.values
     values = values[::-1] if orientation in (3, 4, 7, 8) else values
     values = values[:, ::-1] if orientation in (2, 3, 6, 7) else values
-    return raster._replace(values=values, turned=True)
+    return raster._replace(values=values, turned=True, orientation=orientation)

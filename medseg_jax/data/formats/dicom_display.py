@@ -8,6 +8,8 @@ from jaxtyping import Bool, Int, Shaped, UInt8
 
 from medseg_jax.data.formats.intensity import Window, bounds, stretch, to_8_bits
 
+# "Other" and "secondary capture", which converters write whatever the scanner was.
+_NO_MODALITY = ("OT", "SC")
 _PALETTES = [f"{colour}PaletteColorLookupTable" for colour in ("Red", "Green", "Blue")]
 
 
@@ -39,8 +41,9 @@ def shown_greys(
     scanned = _scanned(stored, dataset, inverted)
     values = _rescaled(stored if scanned is None else stored[scanned], dataset)
     deep, modality = values.dtype != np.uint8, dataset.get("Modality")
+    is_ct = modality == "CT" if modality and modality not in _NO_MODALITY else None
     grey = None if deep and isinstance(window, tuple) else _own_window(values, dataset)
-    grey = to_8_bits(values, window, modality == "CT" if modality else None) if grey is None else grey
+    grey = to_8_bits(values, window, is_ct) if grey is None else grey
     grey = 255 - grey if inverted else grey
     if scanned is None:
         return grey, deep

@@ -13,7 +13,7 @@ from medseg_jax.data.formats.decoded import MAX_PIXELS as MAX_PIXELS
 from medseg_jax.data.formats.decoded import Raster
 from medseg_jax.data.formats.intensity import Window, to_8_bits
 from medseg_jax.data.formats.rasters import KINDS as KINDS
-from medseg_jax.data.formats.rasters import decode, naming_damage
+from medseg_jax.data.formats.rasters import decode, naming_damage, orientation_of
 from medseg_jax.errors import UserError
 
 _VOLUME_SUFFIXES = (".nii.gz", ".nii")
@@ -39,11 +39,15 @@ Spacing = tuple[float, ...]
 
 
 class DecodedImage(NamedTuple):
-    """`deep` says that the file has more than 8 bits, so that a window changes `image`."""
+    """`deep` says that the file has more than 8 bits, so that a window changes `image`.
+
+    `turned` says that an orientation tag moved the pixels but kept the shape, so no size would show it.
+    """
 
     image: Image.Image
     spacing: Spacing | None = None
     deep: bool = False
+    turned: bool = False
 
 
 def stem_of(path: epath.Path) -> str:
@@ -86,10 +90,12 @@ def read_content(path: epath.Path) -> bytes:
 def decode_picture(content: bytes, path: epath.Path, window: Window | None) -> DecodedImage:
     with naming_damage(path):
         decoded = decode(content, path)
-        if isinstance(decoded, Image.Image):
-            ImageOps.exif_transpose(decoded, in_place=True)
-            return DecodedImage(to_rgb(decoded, window), deep=decoded.mode.startswith(("I", "F")))
-        return _picture_of(decoded, window)
+        if isinstance(decoded, Raster):
+            return _picture_of(decoded, window)
+        orientation = orientation_of(decoded)
+        ImageOps.exif_transpose(decoded, in_place=True)
+        deep = decoded.mode.startswith(("I", "F"))
+        return DecodedImage(to_rgb(decoded, window), None, deep, _keeps_shape(orientation, decoded))
 
 
 def _picture_of(raster: Raster, window: Window | None) -> DecodedImage:
@@ -98,9 +104,12 @@ def _picture_of(raster: Raster, window: Window | None) -> DecodedImage:
         values = values[..., 0] if values.shape[2] == 2 else values[..., :3]
     values = values * np.uint8(255) if values.dtype == bool else values
     pixels = to_8_bits(values, window)
-    return DecodedImage(
-        array_to_rgb(~pixels if raster.white_is_zero else pixels), deep=values.dtype != np.uint8
-    )
+    image = array_to_rgb(~pixels if raster.white_is_zero else pixels)
+    return DecodedImage(image, None, values.dtype != np.uint8, _keeps_shape(raster.orientation, image))
+
+
+def _keeps_shape(orientation: int, image: Image.Image) -> bool:
+    return orientation > 1 and (orientation < 5 or image.width == image.height)
 
 
 def open_upright(content: bytes, path: epath.Path, low_bytes: bool = False) -> Image.Image:

@@ -41,7 +41,7 @@ def decode(content: bytes, path: epath.Path) -> Raster | Image.Image:
     if image.format == "PNG" and content[_PNG_TYPE] in _DEEP_COLOURS:
         import imagecodecs
 
-        orientation = _orientation(image)
+        orientation = orientation_of(image)
         return upright(Raster(imagecodecs.png_decode(content)), orientation)
     return image
 
@@ -62,7 +62,7 @@ def naming_damage(path: epath.Path) -> Iterator[None]:
 
 
 def raster_of(image: Image.Image) -> Raster:
-    lossy, orientation = image.format in ("JPEG", "MPO"), _orientation(image)
+    lossy, orientation = image.format in ("JPEG", "MPO"), orientation_of(image)
     if image.mode.partition(";")[0] not in _PLAIN_MODES:
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     # Pillow's booleans are bytes of 0 and 255, which NumPy does not expect.
@@ -79,7 +79,9 @@ def raster_of(image: Image.Image) -> Raster:
     return upright(Raster(values, palette, lossy), orientation)
 
 
-def _orientation(image: Image.Image) -> object:
+def orientation_of(image: Image.Image) -> int:
+    """From 1, which is upright, to 8."""
     # Pillow turns a TIFF, and drops the tag, as it loads one.
     image.load()
-    return image.getexif().get(ExifTags.Base.Orientation)
+    tag = image.getexif().get(ExifTags.Base.Orientation, 1)
+    return int(tag) if tag in range(1, 9) else 1

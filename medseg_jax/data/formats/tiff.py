@@ -30,7 +30,7 @@ def decode_tiff(content: bytes, path: epath.Path) -> Raster:
         series = _only_image(file, path)
         page = series.keyframe
         values = _channels_last(series, path)
-        orientation = page.tags.valueof("Orientation")
+        orientation = page.tags.valueof("Orientation", 1)
         if page.photometric == PHOTOMETRIC.PALETTE:
             return upright(Raster(_indices(values), _palette(page.colormap)), orientation)
     values, white_is_zero = _colours(values, page, path), page.photometric == PHOTOMETRIC.MINISWHITE
@@ -89,7 +89,7 @@ def _colours(
         return values[..., 0] if channels == 1 else values
     extra = page.extrasamples[-1] if page.extrasamples else EXTRASAMPLE.UNASSALPHA
     if extra == EXTRASAMPLE.ASSOCALPHA and channels == 4 and values.dtype == np.uint8:
-        return np.asarray(Image.frombytes("RGBa", values.shape[1::-1], values.tobytes()).convert("RGBA"))
+        return np.asarray(Image.frombytes("RGBA", values.shape[1::-1], values.tobytes(), "raw", "RGBa"))
     if extra in _ALPHA:
         return values
     if kind in _GREY:
