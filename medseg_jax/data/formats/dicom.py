@@ -5,7 +5,7 @@ import io
 import re
 import zlib
 from collections.abc import Iterator
-from typing import IO
+from typing import BinaryIO
 
 import numpy as np
 import pydicom
@@ -89,7 +89,7 @@ def _opened(path: epath.Path) -> Iterator[pydicom.Dataset]:
         raise UserError(f"{path} is damaged, or is DICOM without an image. Replace or remove it.") from None
 
 
-def _limit_inflation(file: IO[bytes], path: epath.Path) -> None:
+def _limit_inflation(file: BinaryIO, path: epath.Path) -> None:
     """pydicom inflates a deflated file whole, even to read its header."""
     filereader.read_preamble(file, force=True)
     meta = filereader.read_dataset(file, False, True, stop_when=lambda tag, *_: tag.group != 2)

@@ -18,7 +18,11 @@ _JPEG = (COMPRESSION.JPEG, COMPRESSION.OJPEG, COMPRESSION.ALT_JPEG, COMPRESSION.
 _FAX = (COMPRESSION.CCITTRLE, COMPRESSION.CCITTFAX3, COMPRESSION.CCITTFAX4)
 _GREY = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
 _ALPHA = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
-_PILLOW_MODES = {PHOTOMETRIC.SEPARATED: "CMYK", PHOTOMETRIC.YCBCR: "YCbCr", PHOTOMETRIC.CIELAB: "LAB"}
+_PILLOW_MODES: dict[int, str] = {
+    PHOTOMETRIC.SEPARATED: "CMYK",
+    PHOTOMETRIC.YCBCR: "YCbCr",
+    PHOTOMETRIC.CIELAB: "LAB",
+}
 
 # It remarks on every odd tag, and raises for pixels that it cannot read.
 tifffile.logger().addHandler(logging.NullHandler())
@@ -32,7 +36,7 @@ def decode_tiff(content: bytes, path: epath.Path) -> Raster:
         values = _channels_last(series, path)
         orientation = page.tags.valueof("Orientation", 1)
         if page.photometric == PHOTOMETRIC.PALETTE:
-            return upright(Raster(_indices(values), _palette(page.colormap)), orientation)
+            return upright(Raster(_indices(values), _palette(np.asarray(page.colormap))), orientation)
     values, white_is_zero = _colours(values, page, path), page.photometric == PHOTOMETRIC.MINISWHITE
     # A fax holds a drawing, never somebody's array, so what it shows is what it means.
     if white_is_zero and page.compression in _FAX:

@@ -120,7 +120,7 @@ def deep_colour_png(tmp_path, values):
 
 def test_small_values_in_a_png_of_16_bit_colours_are_neither_dark_nor_empty(tmp_path):
     colours = noise(1, 5, 7, 3)
-    path = deep_colour_png(tmp_path, np.rint(colours * (4095 / 255)))
+    path = deep_colour_png(tmp_path, colours.astype(np.uint16) * 16)
     np.testing.assert_array_equal(read_image(path), colours)
     mask = colours[..., 0] > 99
     np.testing.assert_array_equal(read_mask_file(deep_colour_png(tmp_path, np.dstack([mask] * 3)))[0], mask)
