@@ -5,6 +5,7 @@ from pathlib import Path
 import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
+from jax._src.config import hlo_source_file_canonicalization_regex as cutting_from_file_names
 from jaxtyping import Array, Float
 
 from conversion.trained import Architecture, Inputs
@@ -25,8 +26,9 @@ def write_stablehlo(folder: Path, architecture: Architecture, variables: Tree, i
 
     weights, (size,) = flatten_dict(variables, sep="/"), jax.export.symbolic_shape("batch")
     batch = [jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype) for x in inputs.values()]
-    # An accelerator would otherwise round float32 products to fewer bits.
-    with jax.default_matmul_precision("highest"):
+    # An accelerator would otherwise round float32 products to fewer bits. Each operation names the Python
+    # files that made it, whose folders are the exporter's own business.
+    with jax.default_matmul_precision("highest"), cutting_from_file_names(".*/"):
         program = jax.export.export(jax.jit(logits), platforms=_PLATFORMS)(weights, *batch)
     (folder / "model.stablehlo").write_bytes(program.serialize())
     np.savez(folder / "weights.npz", **weights)

@@ -130,11 +130,9 @@ def collect(
 ) -> Iterator[tuple[Request, Float[np.ndarray, "t y x"]]]:
     """Each request with its own part of what `launch` gave, on the host."""
     for request, logits in zip(group, np.stack(jax.device_get(turns), axis=1), strict=False):
-        if not np.isfinite(
-            logits
-        ).all():  # A NaN would pass for background.
+        if not np.isfinite(logits).all():  # A NaN would pass for background.
             raise UserError(
-                "The model's output is not finite, so it gives no mask. If its training diverged, train a new "
+                "The model's output is not finite, so it gives no mask. If training diverged, train a new "
                 "run with a lower train.learning_rate."
             )
         yield request, logits[: len(request.prompts)]

@@ -104,6 +104,17 @@ def test_threads_get_their_own_prompts_features(trained_run):
     np.testing.assert_array_equal(found, np.tile(expected, (20, 1, 1)))
 
 
+def test_a_long_prompt_changes_no_other_calls_padding(segmenter):
+    """Padding changes a result's last bits, so it must not depend on what other threads have asked."""
+    used = segmenter.model.prompts
+    encoder = type(used)(used.module, used.params, used.tokenizer)
+    before = encoder([PROMPT])
+    assert encoder(["word " * 40])[0].shape[1] == 64
+    np.testing.assert_equal(encoder([PROMPT]), before)
+    encoder.prepare(["word " * 40])
+    assert encoder([PROMPT])[0].shape[1] == 64
+
+
 def test_a_model_in_two_halves_encodes_an_image_once_for_all_its_prompts(phantoms):
     class Halves(EncoderDecoder, tiny.Tiny):
         def encode(self, variables, batch, **_):

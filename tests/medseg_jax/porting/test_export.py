@@ -5,8 +5,10 @@ import re
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -14,13 +16,17 @@ import torch
 from PIL import Image
 
 import medseg_jax
-from conversion import read_tensors
+from conversion import ConversionError, read_tensors
+from conversion.stablehlo import write_stablehlo
 from conversion.twins.exported import load_exported
+from medseg_jax.models.l3seg.encoders import SLOTS
 from medseg_jax.models.registry import build_model, load_recipe, read_saved_model
-from medseg_jax.porting.whole_model import load_whole_model
+from medseg_jax.models.tokenizers import PromptTokenizer
+from medseg_jax.porting.whole_model import load_whole_model, new_folder
 from medseg_nn import merge, partition
 from tests import repositories
 from tests.conversion.support import FIXTURES, assert_parity
+from tests.medseg_jax.stored import as_first_version, damaged_descriptions, files_naming
 from tests.support import randomised
 
 MANUAL = (Path(__file__).parents[3] / "docs/conversion.md").read_text("utf-8")
@@ -211,3 +217,72 @@ def test_another_base_is_refused_by_name(medseg, l3seg):
     assert "misread has heads 2" in medseg(*export, "model.text=misread", fails=True)
     assert "model.rank cannot be set" in medseg(*export, "model.rank=2", fails=True)
     assert not Path("exported").exists()
+
+
+def test_local_bases_are_found_though_nothing_names_their_paths(medseg, l3seg, tmp_path, monkeypatch):
+    medseg("export", shutil.copytree(l3seg, "copy"), "--to", "pytorch", "--out", "exported")
+    medseg("convert", "exported", "--out", "back")
+    assert not files_naming(tmp_path.parent, "copy", "exported", "back")
+
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another user"))
+    with pytest.raises(medseg_jax.UserError, match=r"trainer's disk.*`model.vision=FOLDER`"):
+        medseg_jax.load("copy")
+    medseg_jax.load("copy", {"model.vision": l3seg.parent / "swin", "model.text": l3seg.parent / "bert"})
+
+
+def test_a_program_names_no_folder_of_the_exporters(tmp_path):
+    module = types.SimpleNamespace(apply=lambda variables, x: nn.relu(x * variables["scale"]))
+    inputs = {"images": jax.ShapeDtypeStruct((1, 2), np.float32)}
+    write_stablehlo(tmp_path, types.SimpleNamespace(module=module), {"scale": np.float32(2)}, inputs)
+    assert not files_naming(Path(__file__).parents[3], tmp_path)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_edited_or_cut_tokenizer_is_refused(medseg, l3seg, version):
+    model, exported = Path(shutil.copytree(l3seg, "model")), Path("exported")
+    medseg("export", model, "--to", "pytorch", "--out", exported)
+    if version == 1:
+        as_first_version(model / "model.json")
+        as_first_version(exported / "export.json")
+        medseg_jax.load(model)
+        medseg("convert", exported, "--out", "old")
+        assert read_saved_model("old").recipe.data.window == "bit_depth"
+    text = (model / "tokenizer.json").read_text()
+    swapped = text.replace('"dark"', '"?"').replace('"bright"', '"dark"').replace('"?"', '"bright"')
+    for edited in (swapped, text.replace('"lowercase":true', '"lowercase":false'), text[:99]):
+        for folder in (model, exported):
+            (folder / "tokenizer.json").write_text(edited)
+        with pytest.raises(medseg_jax.UserError, match=r"model/tokenizer\.json is"):
+            medseg_jax.load(model)
+        assert "tokenizer.json is" in medseg("export", model, "--to", "pytorch", "--out", "new", fails=True)
+        assert "tokenizer.json is" in medseg("convert", exported, "--out", "new", fails=True)
+
+
+def test_a_tokenizer_that_does_not_fit_a_new_models_encoder_is_refused(l3seg):
+    text = Path(shutil.copytree(l3seg.parent / "bert", "bert"))
+    (text / "vocab.txt").write_text("\n".join([*repositories.WORDS, "one", "more"]))
+    with pytest.raises(ConversionError, match="not the encoder's"):
+        PromptTokenizer.of(SLOTS["text"].load(str(text), None), None, len(repositories.WORDS), 512)
+
+
+def test_a_damaged_export_is_refused(medseg, l3seg):
+    medseg("export", l3seg, "--to", "pytorch", "--out", "exported")
+    for _ in damaged_descriptions(Path("exported/export.json")):
+        with pytest.raises(ConversionError, match=r"export\.json"):
+            load_exported("exported")
+
+    weights = Path("exported/model.safetensors")
+    weights.write_bytes(weights.read_bytes()[:-4] + np.float32("nan").tobytes())
+    assert "checksum differs" in medseg("convert", "exported", "--out", "back", fails=True)
+    as_first_version(Path("exported/export.json"))
+    assert "finite" in medseg("convert", "exported", "--out", "back", fails=True)
+    with pytest.raises(ConversionError, match="not finite"):
+        load_exported("exported")
+
+
+def test_an_export_replaces_no_file_that_appears_meanwhile(tmp_path):
+    (out := tmp_path / "out").mkdir()
+    with pytest.raises(medseg_jax.UserError, match="not empty"), new_folder(out) as folder:
+        (folder / "export.json").write_text("ours")
+        (out / "export.json").write_text("theirs")
+    assert (out / "export.json").read_text() == "theirs"
