@@ -1,13 +1,11 @@
 """Image files as upright 8-bit RGB."""
 
-import io
 import re
-import warnings
 from typing import NamedTuple
 
 import numpy as np
 from etils import epath
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageOps
 
 from medseg_jax.data.formats.decoded import MAX_PIXELS as MAX_PIXELS
 from medseg_jax.data.formats.decoded import Raster
@@ -18,21 +16,10 @@ from medseg_jax.errors import UserError
 
 _VOLUME_SUFFIXES = (".nii.gz", ".nii")
 _DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
-IMAGE_SUFFIXES = (
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".tif",
-    ".tiff",
-    ".bmp",
-    ".gif",
-    *_DICOM_SUFFIXES,
-    *_VOLUME_SUFFIXES,
-)
+_RASTER_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif")
+IMAGE_SUFFIXES = (*_RASTER_SUFFIXES, *_DICOM_SUFFIXES, *_VOLUME_SUFFIXES)
 # After a preamble, or without one at a field of the first groups: 2, or 8 in either byte order.
 _DICOM_START = re.compile(rb".{128}DICM|[\x02\x08]\0.\0|\0\x08\0", re.DOTALL)
-_FORMATS = ("PNG", "JPEG", "TIFF", "BMP")
-_DEEP_MODES = ("RGB;16", "RGBA;16")
 _MAX_FILE_BYTES = 2 * 10**9
 # Millimetres between rows, between columns and, in a volume, between slices.
 Spacing = tuple[float, ...]
@@ -112,29 +99,6 @@ def _keeps_shape(orientation: int, image: Image.Image) -> bool:
     return orientation > 1 and (orientation < 5 or image.width == image.height)
 
 
-def open_upright(content: bytes, path: epath.Path, low_bytes: bool = False) -> Image.Image:
-    """The `content` of the file at `path`, decoded in its own mode and turned as its EXIF says."""
-    try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(io.BytesIO(content), formats=_FORMATS)
-        # A JPEG's further frames are previews.
-        if image.format in ("PNG", "TIFF") and getattr(image, "is_animated", False):
-            raise UserError(f"{path} holds several frames. Save each as a file of its own.")
-        image.info["16-bit colour"] = any(_raw_mode(tile).startswith(_DEEP_MODES) for tile in image.tile)
-        if low_bytes:
-            image.tile = [_swap_bytes(tile) for tile in image.tile]
-        ImageOps.exif_transpose(image, in_place=True)
-        return image
-    except UserError:
-        raise
-    except Image.DecompressionBombError:
-        raise
-    except Image.UnidentifiedImageError:
-        raise UserError(f"{path} is not a {KINDS} image.") from None
-    except Exception as error:  # Pillow raises many kinds for a damaged file, or damaged EXIF.
-        raise UserError(f"{path} cannot be read ({error}). Replace or remove it.") from error
-
-
 def to_rgb(image: Image.Image, window: Window | None = None) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         return array_to_rgb(np.asarray(image), window)
@@ -154,19 +118,3 @@ def array_to_rgb(pixels: np.ndarray, window: Window | None = None) -> Image.Imag
         )
     pixels = to_8_bits(pixels[..., :3] if pixels.ndim == 3 else pixels, window)
     return to_rgb(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))
-
-
-def deep_colours(content: bytes, path: epath.Path, image: Image.Image) -> np.ndarray | None:
-    """Pillow keeps the high byte of 16-bit colours, which leaves 12 bits dark. A second pass gets the low."""
-    if not image.info["16-bit colour"]:
-        return None
-    return np.asarray(image, np.uint16) << 8 | np.asarray(open_upright(content, path, low_bytes=True))
-
-
-def _raw_mode(tile: "ImageFile._Tile") -> str:
-    return str(tile.args[0] if isinstance(tile.args, tuple) else tile.args)
-
-
-def _swap_bytes(tile: "ImageFile._Tile") -> "ImageFile._Tile":
-    mode = _raw_mode(tile)[:-1] + ("L" if _raw_mode(tile).endswith("B") else "B")
-    return tile._replace(args=(mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode)
