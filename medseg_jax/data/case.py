@@ -12,15 +12,19 @@ from PIL import Image
 
 from medseg_jax.data.formats.images import DecodedImage
 from medseg_jax.data.formats.intensity import Window
+from medseg_jax.data.formats.masks import Labels
 
 FolderSettings = tuple[tuple[str, Any], ...]
 
 
 class Sample(NamedTuple):
+    """`ignored` pixels count for nothing, and `labels` is what the truth was chosen from."""
+
     picture: DecodedImage
     truth: Bool[np.ndarray, "h w"]
     attribution: Image.Image | None = None
     ignored: Bool[np.ndarray, "h w"] | None = None
+    labels: Labels | None = None
 
 
 class Source(Protocol):

@@ -8,20 +8,19 @@ from typing import Any, TypeGuard
 
 import numpy as np
 from etils import epath
-from jaxtyping import Bool
-from PIL import Image, ImageOps
+from PIL import Image
 
 from medseg_jax.config.settings import DataSettings
 from medseg_jax.data.case import Case, Sample
 from medseg_jax.data.formats.images import is_volume, read_content, stem_of
-from medseg_jax.data.formats.masks import mask_from_array, read_mask
+from medseg_jax.data.formats.mask_layers import Layer, layer_of, read_layer
 from medseg_jax.data.formats.pictures import as_array, as_picture
 from medseg_jax.data.formats.split_names import SPLIT_NAMES
 from medseg_jax.data.formats.tables import clean_prompt
 from medseg_jax.data.layouts.completion import complete
 from medseg_jax.data.options import Options
 from medseg_jax.data.problems import Problems
-from medseg_jax.data.samples import require_size
+from medseg_jax.data.samples import mask_of
 from medseg_jax.errors import UserError
 from medseg_jax.storage.files import PathLike, absolute
 from medseg_jax.storage.hashes import fingerprint
@@ -43,11 +42,11 @@ class InMemory:
             picture = as_picture(field_of(record, "image"), case.window)
         except UserError as error:
             raise UserError(f"In {case.image}: {error}") from None
-        mask_name = epath.Path(f"the mask of {case.image}")
-        truth = as_mask(field_of(record, "mask"), mask_name, case.label)
-        truth = truth[0] if truth.shape[:-2] == (1,) else truth  # PyTorch's masks have a channel first.
-        require_size(mask_name, truth.shape, case.image, picture.image.size[::-1])
-        return Sample(picture, truth)
+        layer = as_layer(field_of(record, "mask"), epath.Path(f"the mask of {case.image}"))
+        if layer.values.shape[:-2] == (1,):  # PyTorch's masks have a channel first.
+            layer = layer.but(values=layer.values[0])
+        truth, ignored, labels = mask_of(case, picture, layer)
+        return Sample(picture, truth, None, ignored, labels)
 
 
 def is_path(value: object) -> TypeGuard[PathLike]:
@@ -95,11 +94,8 @@ def is_record(value: Any, field: str) -> bool:
     return not isinstance(value, np.ndarray) and field_of(value, field) is not None
 
 
-def as_mask(mask: Any, name: epath.Path, label: str | None) -> Bool[np.ndarray, "*slices h w"]:
-    if is_path(mask):
-        return read_mask(absolute(mask), label)
-    upright = ImageOps.exif_transpose(mask) if isinstance(mask, Image.Image) else mask
-    return mask_from_array(as_array(upright, str(name)), name, label)
+def as_layer(mask: Any, name: epath.Path) -> Layer:
+    return read_layer(absolute(mask)) if is_path(mask) else layer_of(mask, name)
 
 
 def prompts_of(text: Any, where: str) -> tuple[str, ...]:

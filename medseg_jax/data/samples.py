@@ -10,9 +10,12 @@ from etils import epath
 
 from medseg_jax.data.case import Case, Sample
 from medseg_jax.data.formats.images import DecodedImage, array_to_rgb, is_volume, read_content
-from medseg_jax.data.formats.intensity import Window, as_hashed, to_8_bits
-from medseg_jax.data.formats.masks import read_mask, select_voxels
+from medseg_jax.data.formats.intensity import Window, as_hashed, naming, to_8_bits
+from medseg_jax.data.formats.labels import parse_labels
+from medseg_jax.data.formats.mask_layers import Layer, layer_of_numbers, read_layer
+from medseg_jax.data.formats.masks import Labels, Mask, select, union
 from medseg_jax.data.formats.pictures import read_image, read_picture
+from medseg_jax.data.label_rules import label_problems
 from medseg_jax.data.problems import Problems
 from medseg_jax.errors import UserError
 from medseg_jax.runtime.threads import attempt, in_threads, once
@@ -40,9 +43,32 @@ def in_slices(cases: Sequence[Case], problems: Problems) -> list[Case]:
     return sliced
 
 
-def map_samples(function: Callable[[Case, Callable[[], Sample]], T], cases: Sequence[Case]) -> Iterator[T]:
-    """`function` of each case and of a call that decodes it, in threads and in order."""
-    return in_threads(lambda pair: function(*pair), _readers(cases))
+def map_samples(
+    function: Callable[[Case, Callable[[], Sample]], T],
+    cases: Sequence[Case],
+    problems: Problems | None = None,
+) -> Iterator[T]:
+    """`function` of each case and of a call that decodes it, in threads and in order.
+
+    The cases are of one data set. After the last, it reports labels that do not agree between their files.
+    """
+
+    def apply(pair: tuple[Case, Callable[[], Sample]]) -> tuple[T, list[tuple[Labels | None, str]]]:
+        (case, read), noted = pair, []
+
+        def read_and_note() -> Sample:
+            sample = read()
+            noted.append((sample.labels, case.prompt))
+            return sample
+
+        return function(case, read_and_note), noted
+
+    seen = []
+    for result, noted in in_threads(apply, readers_of(cases)):
+        seen += noted
+        yield result
+    for problem in label_problems(seen):
+        (problems or Problems()).report(problem)
 
 
 def picture_of(case: Case) -> DecodedImage:
@@ -50,7 +76,7 @@ def picture_of(case: Case) -> DecodedImage:
         return case.source.read(case).picture
     if case.slice is None:
         return read_picture(case.image, case.window)
-    return _read_slices(case.image, (), None, case.window)(case.slice).picture
+    return _read_slices(case.image, (), None, None, case.window)(case.slice).picture
 
 
 def digests_of(cases: Sequence[Case]) -> list[tuple[str, str]]:
@@ -66,7 +92,8 @@ def digests_of(cases: Sequence[Case]) -> list[tuple[str, str]]:
             case.attribution and digest[case.attribution],
         )
         view = [each for each in (case.slice, as_hashed(case.window)) if each is not None]
-        return digest[case.image], fingerprint(*truth, *view)
+        ignored = [("ignore", case.ignore)] if parse_labels(case.ignore, "data.ignore") else []
+        return digest[case.image], fingerprint(*truth, *view, *ignored)
 
     return [case.source.digests if case.source else of_files(case) for case in cases]
 
@@ -81,9 +108,22 @@ def require_size(mask: epath.Path, found: Sequence[int], image: epath.Path, want
         )
 
 
-def _readers(cases: Sequence[Case]) -> Iterator[tuple[Case, Callable[[], Sample]]]:
+def mask_of(case: Case, picture: DecodedImage, layer: Layer) -> Mask:
+    """The truth in a `layer` that must lie on the case's flat image."""
+    require_size(layer.path, layer.values.shape, case.image, picture.image.size[::-1])
+    mask = select(layer, case.label, case.ignore)
+    if picture.turned and not layer.turned and mask.truth.any():
+        raise UserError(
+            f"{case.image} is turned by its EXIF orientation and {layer.path} is not, so it may have been "
+            "drawn either way. If on the image as viewers show it, save the image so (ImageMagick's "
+            "mogrify -auto-orient). If on the stored pixels, remove the tag (exiftool -Orientation=)."
+        )
+    return mask
+
+
+def readers_of(cases: Sequence[Case]) -> Iterator[tuple[Case, Callable[[], Sample]]]:
     """A volume is freed when the last reader of its slices is."""
-    for files, group in itertools.groupby(cases, lambda c: (c.image, c.masks, c.label, c.window)):
+    for files, group in itertools.groupby(cases, lambda c: (c.image, c.masks, c.label, c.ignore, c.window)):
         volume = once(functools.partial(_read_slices, *files))
         for case in group:
             yield case, functools.partial(_read, case, volume)
@@ -95,21 +135,23 @@ def _read(case: Case, volume: Callable[[], Callable[[int], Sample]]) -> Sample:
     if case.slice is not None:
         return volume()(case.slice)
     picture = read_picture(case.image, case.window)
-    truth = np.zeros(picture.image.size[::-1], bool)
-    for path in case.masks:
-        mask = read_mask(path, case.label)
-        require_size(path, mask.shape, case.image, truth.shape)
-        truth |= mask
-    return Sample(picture, truth, case.attribution and read_image(case.attribution))
+    masks = [mask_of(case, picture, read_layer(path)) for path in case.masks]
+    truth, ignored, labels = union(masks, picture.image.size[::-1])
+    return Sample(picture, truth, case.attribution and read_image(case.attribution), ignored, labels)
 
 
 def _read_slices(
-    image: epath.Path, masks: Sequence[epath.Path], label: str | None, window: Window | None
+    image: epath.Path,
+    masks: Sequence[epath.Path],
+    label: str | None,
+    ignore: str | None,
+    window: Window | None,
 ) -> Callable[[int], Sample]:
     from medseg_jax.data.formats.nifti import read_volume
 
     values, geometry = read_volume(image)
-    grey, deep, truth = to_8_bits(values, window), values.dtype != np.uint8, np.zeros(values.shape, bool)
+    with naming(image):
+        grey, deep, parts = to_8_bits(values, window), values.dtype != np.uint8, []
     for path in masks:
         if not is_volume(path):
             raise UserError(f"{image} is a volume, so its mask {path} must be NIfTI too.")
@@ -119,6 +161,12 @@ def _read_slices(
             raise UserError(
                 f"{path} lies elsewhere in space than its image {image}. Save it with the image's affine."
             )
-        truth |= select_voxels(values, path, label)
-    spacing = geometry.spacing
-    return lambda index: Sample(DecodedImage(array_to_rgb(grey[index]), spacing, deep), truth[index].copy())
+        parts.append(select(layer_of_numbers(values, path), label, ignore))
+    (truth, ignored, labels), spacing = union(parts, grey.shape), geometry.spacing
+
+    def sample(index: int) -> Sample:
+        picture = DecodedImage(array_to_rgb(grey[index]), spacing, deep)
+        left_out = ignored[index].copy() if ignored is not None and ignored[index].any() else None
+        return Sample(picture, truth[index].copy(), None, left_out, labels)
+
+    return sample

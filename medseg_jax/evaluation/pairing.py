@@ -53,6 +53,9 @@ class Predictions:
         self._by_name = collections.defaultdict(list)
         for files in masks:
             self._by_name[bare(stem_of(files[0]))].append(files)
+        # nnU-Net's images end in their channel, and its masks do not.
+        channels = {name.removesuffix("_0000"): files for name, files in self._by_name.items()}
+        self._by_name.update(channels | self._by_name)
         self._count = len(masks)
         self._taken: dict[Files, str] = {}
 

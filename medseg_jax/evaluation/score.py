@@ -1,34 +1,36 @@
 """Scoring any tool's masks."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import yaml
 from etils import epath
+from jaxtyping import Bool
 from PIL import Image
 
 from medseg_jax.config.recipes import data_settings, flatten
-from medseg_jax.data.formats.images import KINDS, is_volume
+from medseg_jax.data.formats.images import KINDS, Spacing, is_volume
+from medseg_jax.data.formats.masks import Labels
 from medseg_jax.data.formats.split_names import choose_split_names
+from medseg_jax.data.label_rules import label_problems
 from medseg_jax.data.overlays import thumbnail
 from medseg_jax.data.records import as_sequence, is_one_image, is_path
 from medseg_jax.errors import UserError, suggest
 from medseg_jax.evaluation.pairing import Files, Predictions, masks_in
+from medseg_jax.evaluation.predictions import Correction, Reading, read_prediction, settle
 from medseg_jax.evaluation.truths import (
     ListedMask,
-    Mask,
     Truth,
     find_truths,
+    layers_of,
     listed_truths,
-    name_of_first,
-    read_union,
     require_one_size,
 )
-from medseg_jax.metrics.results import REPORT, Scores, refuse_others_files, write_scores
+from medseg_jax.metrics.results import Scores, refuse_others_files, write_scores
 from medseg_jax.metrics.scores import Score, measure, summarise_fully
 from medseg_jax.metrics.tolerance import DEFAULT_TOLERANCE, check_tolerance
-from medseg_jax.report.document import write_document
+from medseg_jax.report.document import score_page
 from medseg_jax.report.section import (
     THUMBNAIL_PIXELS,
     GalleryItem,
@@ -42,13 +44,46 @@ from medseg_jax.runtime.failures import user_errors
 from medseg_jax.runtime.process import tuned_for_work
 from medseg_jax.runtime.threads import in_threads
 from medseg_jax.storage.files import PathLike, absolute
+from medseg_jax.storage.hashes import fingerprint
+from medseg_jax.storage.links import data_path
 
 T = TypeVar("T")
 Pair = tuple[Truth, Files | ListedMask | None]
 _MISSING = ("refuse", "empty", "skip")
-_SETTINGS = ("data.label", "data.window")
+_SETTINGS = ("data.label", "data.ignore", "data.window")
 _BLANK = (64, 64, 64)
 _IN_MEMORY = "the list"
+
+
+class _Compared(NamedTuple):
+    prediction: Bool[np.ndarray, "slices h w"]
+    truth: Bool[np.ndarray, "slices h w"]
+    spacing: Spacing | None
+    labels: Labels | None
+    readings: list[Reading]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reader:
+    """`label` is the predictions' own, and `corrections` say which of them are not what they look."""
+
+    label: str | None
+    ignore: str | None
+    corrections: Mapping[epath.Path, Correction]
+
+    def __call__(self, pair: Pair) -> _Compared:
+        truth, files = pair
+        (mask, ignored, labels), spacing = truth.read()
+        prediction, readings, is_own = np.zeros_like(mask), [], self.label is not None
+        for layer in [] if files is None else layers_of(files, truth.source):
+            require_one_size(layer.path, layer.values, truth.source, mask)
+            correction = self.corrections.get(layer.path)
+            part, reading = read_prediction(layer, self.label or truth.label, self.ignore, is_own, correction)
+            prediction |= part
+            readings.append(reading)
+        if ignored is not None:
+            prediction &= ~ignored
+        return _Compared(prediction, mask, spacing, labels, readings)
 
 
 @user_errors()
@@ -75,7 +110,7 @@ def score(
         missing: Whether to `refuse` a mask that has no prediction, count that as `empty`, or `skip` it.
         prediction_label: The predictions' label, if it is not `data.label`.
         out: A folder for `metrics.json`, `per_image.csv` and `report.html`.
-        overrides: `data.label` and `data.window`.
+        overrides: `data.label`, `data.ignore` and `data.window`.
 
     Returns:
         What `metrics.json` holds, as a dictionary.
@@ -93,7 +128,7 @@ def score(
         [str(absolute(x)) if is_path(x) else _IN_MEMORY for x in (predictions, masks)],
     )
     found = (
-        find_truths(absolute(masks), settings)
+        find_truths(data_path(masks), settings)
         if is_path(masks)
         else listed_truths(_one_each(masks, "`masks`"), settings)
     )
@@ -106,29 +141,24 @@ def score(
             [],
             [],
         )
-    label, true_label = None if prediction_label is None else str(prediction_label), truths[0].label
-    if label is None and true_label is not None:
-        label = true_label if _any_has(true_label, pairs) else None
-        if label is None:
-            remarks.append(f"No prediction has the label {true_label}, so each one's only label counts.")
-
-    def compare(pair: Pair) -> Score:
-        prediction, (truth, spacing) = _read(pair, label)
-        return measure(prediction, truth, spacing, tolerance)
-
-    results = list(track(_each(compare, pairs), len(pairs), "Scoring"))
+    label = None if prediction_label is None else str(prediction_label)
+    job: dict[str, Any] = {"predictions": names[0], "masks": names[1], "splits": splits}
+    job |= {"prediction_label": label, "tolerance": tolerance, "missing": missing, "set": changes}
+    if out and _IN_MEMORY not in names:
+        refuse_others_files(out, job)
+    results, reader, on_reading = _measure_all(pairs, _Reader(label, settings.ignore, {}), tolerance)
     if settings.label is not None and not any(result.true for result in results):
         raise UserError(f"No mask in {names[1]} has the label {settings.label}. Set data.label to another.")
-    job: dict[str, Any] = {"predictions": names[0], "masks": names[1], "splits": splits}
-    job |= {"prediction_label": label, "missing": missing, "set": changes}
+    if _IN_MEMORY in names:
+        job["content"] = fingerprint(results)
     metrics = summarise_fully(results, [truth.subject for truth, _ in pairs])
+    remarks += on_reading
     metrics |= {"resolution": "image", "remarks": remarks, "missing_predictions": absent, "job": job}
     title = ", ".join(filter(None, [epath.Path(names[1]).name, " and ".join(splits)]))
     rows = ((truth.name, truth.split, "", result) for (truth, _), result in zip(pairs, results, strict=True))
     scores = Scores(title, metrics, rows)
     if out:
-        write_scores(absolute(out), scores)
-        _write_report(absolute(out) / REPORT, scores, pairs, results)
+        write_scores(absolute(out), scores, _page(scores, pairs, results, reader))
     return scores
 
 
@@ -218,42 +248,37 @@ def _each(function: Callable[[Pair], T], pairs: Sequence[Pair]) -> Iterator[T]:
     return map(function, pairs) if has_volumes else in_threads(function, pairs)
 
 
-def _any_has(label: str, pairs: Sequence[Pair]) -> bool:
-    """Whether the predictions are labelled as the masks are, and are not masks of that one label."""
+def _measure_all(
+    pairs: Sequence[Pair], reader: _Reader, tolerance: float
+) -> tuple[list[Score], _Reader, list[str]]:
+    """The scores, the reader that gave them in the end, and remarks."""
 
-    def has(pair: Pair) -> bool:
-        truth, files = pair
-        return files is not None and bool(read_union(files, label, truth.source)[0].any())
+    def compare(pair: Pair) -> tuple[Score, Labels | None, list[Reading]]:
+        prediction, truth, spacing, labels, readings = reader(pair)
+        return measure(prediction, truth, spacing, tolerance), labels, readings
 
-    return any(_each(has, pairs))
-
-
-def _read(pair: Pair, label: str | None) -> tuple[np.ndarray, Mask]:
-    truth, files = pair
-    mask, spacing = truth.read()
-    if files is None:
-        return np.zeros_like(mask), (mask, spacing)
-    try:
-        prediction, _ = read_union(files, label, truth.source)
-    except UserError as error:
-        raise UserError(str(error).replace("`data.label=", "`prediction_label=")) from None
-    require_one_size(name_of_first(files), prediction, truth.source, mask)
-    return prediction, (mask, spacing)
+    results, labels, readings = zip(*track(_each(compare, pairs), len(pairs), "Scoring"), strict=True)
+    for problem in label_problems(zip(labels, (truth.prompt for truth, _ in pairs), strict=True)):
+        raise UserError(problem)
+    every = [reading for parts in readings for reading in parts]
+    corrections, remarks = settle(every, list(filter(None, labels)), reader.label is not None)
+    reader = dataclasses.replace(reader, corrections=corrections)
+    again = [index for index, parts in enumerate(readings) if any(each.path in corrections for each in parts)]
+    corrected = dict(zip(again, _each(compare, [pairs[index] for index in again]), strict=True))
+    return [corrected[i][0] if i in corrected else each for i, each in enumerate(results)], reader, remarks
 
 
-def _write_report(path: epath.Path, scores: Scores, pairs: Sequence[Pair], results: Sequence[Score]) -> None:
-    job = scores["job"]
+def _page(scores: Scores, pairs: Sequence[Pair], results: Sequence[Score], reader: _Reader) -> str:
     gallery = {
-        heading: [_gallery_item(pairs[index], results[index], job["prediction_label"]) for index in row]
+        heading: [_gallery_item(pairs[index], results[index], reader) for index in row]
         for heading, row in cases_to_show(results).items()
     }
-    section = Section(scores.title, scores, draw_histograms(results), gallery)
-    asked = yaml.safe_dump(job, sort_keys=False, allow_unicode=True)
-    write_document(path, epath.Path(job["predictions"]).name, [section], asked, {})
+    title = " and ".join(scores["job"]["splits"]).capitalize() or "All masks"
+    return score_page(Section(title, scores, draw_histograms(results), gallery))
 
 
-def _gallery_item(pair: Pair, score: Score, label: str | None) -> GalleryItem:
-    (prediction, (mask, _)), truth, index = _read(pair, label), pair[0], score.fullest
+def _gallery_item(pair: Pair, score: Score, reader: _Reader) -> GalleryItem:
+    (prediction, mask, *_), truth, index = reader(pair), pair[0], score.fullest
     image = truth.picture(index) if truth.picture else Image.new("RGB", mask[index].shape[::-1], _BLANK)
     panels = draw_panels(thumbnail(image, THUMBNAIL_PIXELS), prediction[index], mask[index], {})
     if not truth.picture:

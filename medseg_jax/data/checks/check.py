@@ -1,10 +1,10 @@
 """`medseg data check`."""
 
 import collections
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from etils import epath
 from PIL import Image
 
 from medseg_jax.config.recipes import data_settings
@@ -12,19 +12,21 @@ from medseg_jax.config.settings import Folder
 from medseg_jax.data.case import Case, Sample, shared_patients
 from medseg_jax.data.checks.contact_sheet import TILE, draw_sheet
 from medseg_jax.data.checks.duplicates import Pair, Signature, find_duplicates, signature_of
-from medseg_jax.data.formats.masks import read_mask
+from medseg_jax.data.formats.mask_layers import read_layer
+from medseg_jax.data.formats.masks import select
 from medseg_jax.data.formats.split_names import SPLITS, UNSPLIT
 from medseg_jax.data.layouts import DataSet, read_data_set
-from medseg_jax.data.outputs import refuse_to_overwrite, write_png
 from medseg_jax.data.overlays import draw_overlay, thumbnail
 from medseg_jax.data.problems import Problems
 from medseg_jax.data.samples import map_samples, picture_of
+from medseg_jax.data.scales import with_scale
 from medseg_jax.errors import UserError
 from medseg_jax.runtime.console import track
 from medseg_jax.runtime.threads import attempt, in_threads
 from medseg_jax.storage import cache
 from medseg_jax.storage.files import PathLike, absolute
 from medseg_jax.storage.hashes import fingerprint
+from medseg_jax.storage.seals import Origin, remove_result, require_replaceable, write_png
 
 _SHOWN_IMAGES, _SHOWN_PAIRS = 48, 48
 
@@ -44,12 +46,13 @@ def check_data(source: str, out: PathLike | None, overrides: Mapping[str, Any]) 
     data = DataSet("unknown", [])
     with problems.skipping():
         data = read_data_set(Folder(path=source), settings, problems)
-    cases = data.cases
-    folder = cache.claim(f"check-{fingerprint(str(root))}") if out is None else absolute(out)
+    cases, origin = with_scale(data.cases), Origin.of("data check", str(root))
+    folder = cache.claim(f"sheets-{fingerprint(str(root))}") if out is None else absolute(out)
     files = {name: folder / f"{name}.png" for name in ("contact_sheet", "duplicates_sheet")}
-    refuse_to_overwrite(dict.fromkeys(files.values()), [])
+    for path in files.values():
+        require_replaceable(path, origin)
 
-    findings = _inspect_all(cases)
+    findings = _inspect_all(cases, problems)
     signatures = {i: finding.signature for i, finding in enumerate(findings) if finding.signature}
     # Images without a split are trained on.
     members = [[i for i in signatures if (cases[i].split or "train") == split] for split in SPLITS]
@@ -67,9 +70,9 @@ def check_data(source: str, out: PathLike | None, overrides: Mapping[str, Any]) 
     }
     for name, path in files.items():
         if tiles[name]:
-            write_png(path, draw_sheet(tiles[name]))
+            write_png(path, draw_sheet(tiles[name]), origin)
         else:
-            path.unlink(missing_ok=True)  # An earlier check's would mislead.
+            remove_result(path, origin)  # An earlier check's would mislead.
     counts = collections.Counter(case.split or UNSPLIT for case in cases)
     return {
         "layout": data.layout,
@@ -109,7 +112,7 @@ def as_text(result: Mapping[str, Any]) -> str:
     return "\n".join([*lines, *(f"- {problem}" for problem in result["problems"])])
 
 
-def _inspect_all(cases: Sequence[Case]) -> list[_Finding]:
+def _inspect_all(cases: Sequence[Case], problems: Problems) -> list[_Finding]:
     shown = set(map(id, cases[:: len(cases) // _SHOWN_IMAGES + 1]))
     # A volume is compared by its middle slice.
     last = {case.image: case.slice for case in cases if case.slice is not None}
@@ -121,15 +124,19 @@ def _inspect_all(cases: Sequence[Case]) -> list[_Finding]:
         tile = draw_overlay(thumbnail(image, TILE), sample.truth) if id(case) in shown else None
         return _Finding((), not sample.truth.any(), signature_of(image) if compared else None, tile)
 
-    return list(track(map_samples(inspect, cases), len(cases), "Checking"))
+    return list(track(map_samples(inspect, cases, problems), len(cases), "Checking"))
 
 
 def _inspect_apart(case: Case, first: UserError) -> _Finding:
     """One bad file must hide neither another, nor that its image is a duplicate."""
     if case.slice is not None:
         return _Finding([str(first)])
+
+    def read_mask(path: epath.Path) -> object:
+        return attempt(lambda: select(read_layer(path), case.label, case.ignore))
+
     picture = attempt(lambda: picture_of(case))
-    outcomes = [first, picture, *(attempt(functools.partial(read_mask, m, case.label)) for m in case.masks)]
+    outcomes = [first, picture, *map(read_mask, case.masks)]
     signature = None if isinstance(picture, UserError) else signature_of(picture.image)
     return _Finding([str(each) for each in outcomes if isinstance(each, UserError)], signature=signature)
 

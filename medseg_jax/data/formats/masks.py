@@ -1,214 +1,155 @@
-"""Mask files as booleans."""
+"""Choosing a mask's target among its labels."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from etils import epath
-from jaxtyping import Bool, Int, Shaped
-from PIL import Image, ImageColor
+from jaxtyping import Bool, Int
 
-from medseg_jax.data.formats.images import (
-    Spacing,
-    deep_colours,
-    is_dicom,
-    is_volume,
-    open_upright,
-    read_content,
+from medseg_jax.data.formats.images import Spacing
+from medseg_jax.data.formats.labels import (
+    BACKGROUND,
+    VISIBLE,
+    WHITE,
+    distinct,
+    is_colour,
+    parse_labels,
+    written,
 )
+from medseg_jax.data.formats.mask_layers import Layer, layer_of, read_layer
+from medseg_jax.data.formats.soft_edges import NOISE, harden, is_soft
 from medseg_jax.errors import UserError
 
-# How far JPEG noise strays from a label's value, as a share of the brightest value.
-_NOISE = 0.06
-_NEARLY_WHITE = 255 * (1 - _NOISE)
-# A mask with no more values than this has soft edges only a pixel or two wide.
-_FEW_VALUES = 8
+# A target that reaches this share of its image's border is taken for a background.
+_WHOLE_BORDER = 0.98
+
+
+class Labels(NamedTuple):
+    """What one mask holds, for the rules that need the whole data set.
+
+    `label` and `ignore` are what it was read with, and `others` every name of the labels that neither took.
+    `only` is its label if it has just one, and `border` the share of the border that the target covers.
+    """
+
+    path: epath.Path
+    label: str | None
+    ignore: str | None
+    has_target: bool
+    others: frozenset[int]
+    only: int | None
+    border: float
+
+
+class Mask(NamedTuple):
+    truth: Bool[np.ndarray, "*slices h w"]
+    ignored: Bool[np.ndarray, "*slices h w"] | None = None
+    labels: Labels | None = None
 
 
 def read_mask_file(
     path: epath.Path, label: str | None = None
 ) -> tuple[Bool[np.ndarray, "*slices h w"], Spacing | None]:
-    """Where a file of any kind has `label` (a value or a colour) or, with none given, its only label."""
-    if is_volume(path):
-        from medseg_jax.data.formats.nifti import read_volume
-
-        values, geometry = read_volume(path)
-        return select_voxels(values, path, label), geometry.spacing
-    if is_dicom(path):
-        from medseg_jax.data.formats.dicom import read_stored_values
-
-        values, spacing = read_stored_values(path)
-        return select_values(values, path, label), spacing
-    return decode_mask(read_content(path), path, label), None
+    layer = read_layer(path)
+    return select(layer, label).truth, layer.spacing
 
 
 def read_mask(path: epath.Path, label: str | None = None) -> Bool[np.ndarray, "*slices h w"]:
     return read_mask_file(path, label)[0]
 
 
-def decode_mask(content: bytes, path: epath.Path, label: str | None) -> Bool[np.ndarray, "h w"]:
-    image = open_upright(content, path)
-    # Pillow keeps the high byte of 16-bit colours, in which labels such as 1 and 2 are black.
-    if (colours := deep_colours(content, path, image)) is not None and colours[..., :3].max() <= 255:
-        return select_values(colours[..., :3], path, label)
-    return _select_pixels(image, path, label)
+def decode_mask(content: bytes | np.ndarray, path: epath.Path, label: str | None) -> np.ndarray:
+    return select(layer_of(content, path), label).truth
 
 
-def mask_from_array(
-    values: np.ndarray, name: epath.Path, label: str | None
-) -> Bool[np.ndarray, "*slices h w"]:
-    """Booleans are the mask, and fractions are cut at a half. `name` is for messages.
-
-    Three axes are a volume's slices, unless the last is as short as a colour.
-    """
-    values = values[..., 0] if values.shape[2:] == (1,) else values
-    if not values.size or values.ndim not in (2, 3):
-        raise UserError(f"{name} must be height × width, not {values.shape}.")
-    is_colour = values.shape[2:] in ((3,), (4,))
-    if values.dtype == bool:
-        if is_colour and (values != values[..., :1]).any():
-            raise UserError(f"{name} has a channel for each class. Give the one to score, or their argmax.")
-        return values[..., 0] if is_colour else values
-    if values.dtype.kind == "f" and (values != np.rint(values)).any():
-        if not 0 <= values.min() <= values.max() <= 1:
-            raise UserError(f"{name} holds neither labels nor probabilities from 0 to 1. Threshold it first.")
-        return mask_from_array(values > 0.5, name, label)
-    if is_colour and values.max() == 1 and (values.sum(-1) == 1).all():  # One-hot, with its background.
-        return mask_from_array(values == 1, name, label)
-    return (select_voxels if values.ndim == 3 and not is_colour else select_values)(values, name, label)
+select_values = decode_mask
 
 
-def select_voxels(
-    values: Shaped[np.ndarray, "slices h w"], path: epath.Path, label: str | None
-) -> Bool[np.ndarray, "slices h w"]:
-    """A volume has no JPEG noise, so its labels are exact. Fractions up to 1 are a soft mask."""
-    if values.dtype.kind == "f":  # Rescaling leaves labels a little off their whole numbers.
-        values = np.rint(np.nan_to_num(values))
-    if label is not None:
-        if not label.isdecimal():
-            raise UserError(f"{path} has numbers for labels, but data.label is {label!r}. Give a number.")
-        return values == int(label)
-    mask = values != 0
-    if (found := values[mask]).size and found.min() != found.max():
-        raise _several_labels(path, list(np.unique(found)[:, None]))
-    return mask
+def select(layer: Layer, label: str | None, ignore: str | None = None) -> Mask:
+    """Where it has one of `label`'s values or colours or, with none given, its only label."""
+    if layer.is_final:
+        return Mask(layer.values != BACKGROUND)
+    wanted, unwanted = parse_labels(label), parse_labels(ignore, "data.ignore")
+    if both := wanted & unwanted:
+        raise UserError(f"data.label and data.ignore both have {written(both)}. Take it out of one.")
+    layer, found = with_exact_labels(layer, wanted | unwanted)
+    ignored = [each for each in found if is_named(layer, each, unwanted)]
+    held = [each for each in found if each != BACKGROUND and each not in ignored]
+    if label is None and len(held) > 1:
+        raise several_labels(layer, held)
+    if len(wanted) == 3 and label and label.replace(",", "").isdecimal() and any(map(is_colour, held)):
+        raise UserError(f"{layer.path} has colours, not the values {label}. Give one such as #0000ff.")
+    chosen = held if label is None else [each for each in found if is_named(layer, each, wanted)]
+    truth = where(layer.values, chosen)
+    border = border_share(truth) if chosen else 0.0
+    # One grey throughout is a mask that is all target, if the rest of the data set agrees.
+    if label is None and border >= _WHOLE_BORDER and (len(found) > 1 or is_colour(held[0])):
+        raise covers_border(f"The label of {layer.path} covers the image's whole border", held[0])
+    only = max(layer.names_of(held[0])) if len(held) == 1 else None
+    others = frozenset().union(*map(layer.names_of, set(held) - set(chosen)))
+    labels = Labels(layer.path, label, ignore, bool(chosen), others, only, border)
+    return Mask(truth, where(layer.values, ignored) if ignored else None, labels)
 
 
-def select_values(
-    values: Shaped[np.ndarray, "h w *c"], path: epath.Path, label: str | None
-) -> Bool[np.ndarray, "h w"]:
-    """From an array of values or colours."""
-    values = values[..., 0] if values.shape[2:] == (1,) else values
-    if values.ndim != 2 and values.shape[2:] not in ((3,), (4,)):
-        raise UserError(f"The mask of {path} must be height × width, not {values.shape}.")
-    kind = np.uint8 if values.ndim == 3 else np.float32 if values.dtype.kind == "f" else np.int32
-    return _select_pixels(Image.fromarray(values.astype(kind)), path, label)
+def union(masks: Sequence[Mask], shape: Sequence[int]) -> Mask:
+    """Of the parts of one truth. Those were listed together, so the first one's label speaks for all."""
+    if len(masks) == 1:
+        return masks[0]
+    truth = functools.reduce(np.logical_or, (mask.truth for mask in masks), np.zeros(shape, bool))
+    ignored = [mask.ignored for mask in masks if mask.ignored is not None]
+    labels = max((m.labels for m in masks if m.labels), key=lambda each: each.has_target, default=None)
+    return Mask(truth, np.any(ignored, axis=0) & ~truth if ignored else None, labels)
 
 
-def _select_pixels(image: Image.Image, path: epath.Path, label: str | None) -> Bool[np.ndarray, "h w"]:
-    wanted = None if label is None else _parse_label(label)
-    pixels = _pixels(image, wanted)
-    if wanted is None:
-        return _only_label(path, pixels, image.format == "JPEG")
-
-    distance = _distance(pixels, wanted)
-    if not _is_noisy(pixels, image.format == "JPEG") or (
-        image.format != "JPEG" and wanted.max() < _NEARLY_WHITE
-    ):
-        return distance == 0
-    # Pure colours lie far apart, so their soft edges can be cut half-way.
-    return distance < 128 if len(wanted) == 3 and set(wanted) <= {0, 255} else distance <= 255 * _NOISE
-
-
-def _only_label(path: epath.Path, pixels: Int[np.ndarray, "h w c"], lossy: bool) -> Bool[np.ndarray, "h w"]:
-    """All but the background, once noise and soft edges have been told from a second label."""
-    brightness = np.abs(pixels).max(-1)
-    peak, noisy = brightness.max(), _is_noisy(pixels, lossy)
-    labels = [] if noisy else [value for value in _distinct(pixels) if value.any()]
-    if not noisy and len(labels) <= 1:
-        return brightness > 0
-    if not noisy and peak < 128:
-        raise _several_labels(path, labels)
-
-    noise = _NOISE * peak if noisy else 0
-    colour = np.median(pixels[brightness >= peak - noise], axis=0)
-    distance = _distance(pixels, colour)
-    # Noise and soft edges never fill a flat patch.
-    suspect = _flat(pixels, noise / 4)
-    if not noisy and len(labels) < _FEW_VALUES:
-        from scipy import ndimage  # Slow to import, and few masks get this far.
-
-        other_hue = np.abs(pixels - colour * (brightness / peak)[..., None]).max(-1) > _NOISE * peak
-        suspect |= other_hue | ~ndimage.binary_dilation(distance == 0, np.ones((5, 5)))
-    if (stray := suspect & (brightness > noise) & (distance > noise)).any():
-        raise _several_labels(path, labels if 0 < len(labels) < _FEW_VALUES else [colour, pixels[stray][0]])
-    return brightness > peak / 2
-
-
-def _parse_label(label: str) -> Int[np.ndarray, "c"]:
-    # The green of masks is what the web calls lime.
-    label = "lime" if label.lower() == "green" else label
-    try:
-        return np.array([int(label)] if label.isdecimal() else ImageColor.getrgb(label)[:3])
-    except ValueError:
+def with_exact_labels(layer: Layer, named: frozenset[int]) -> tuple[Layer, list[int]]:
+    """Without noise and soft edges, and the labels that are left."""
+    found = distinct(layer.values)
+    if not (found[-1] if layer.lossy else is_soft(layer.values, found)):
+        return layer, found.tolist()
+    peak = WHITE if is_colour(int(found[-1])) else found[-1]
+    if peak < VISIBLE or (layer.lossy and any(0 < each <= NOISE * peak for each in named - {1})):
         raise UserError(
-            f"data.label is {label!r}. Give a pixel value, or a colour such as #0000ff."
-        ) from None
+            f"{layer.path} has labels too dark to tell from its noise or soft edges. Save the original "
+            "masks as PNG, and resize them by nearest neighbour."
+        )
+    values, unexplained = harden(layer.values, named)
+    if unexplained > 0.5:
+        raise UserError(f"{layer.path} is a picture of many shades, not a mask. Check which files are masks.")
+    return layer.but(values=values, aliases={}), distinct(values).tolist()
 
 
-def _pixels(image: Image.Image, wanted: Int[np.ndarray, "_"] | None) -> Int[np.ndarray, "h w c"]:
-    """One channel for values and palette indices, three for colours.
-
-    With a `wanted` label, a file that holds only one keeps its value, as do those that hold several.
-    """
-    if image.mode.startswith(("I", "F")):
-        values = np.nan_to_num(np.asarray(image))
-        soft = wanted is None and image.mode == "F" and values.max() <= 1
-        return np.rint(values * 255 if soft else values).astype(np.int32)[..., None]
-    if image.mode in ("1", "L"):
-        return np.asarray(image.convert("L"), np.int16)[..., None]
-
-    rgba = np.asarray(image.convert("RGBA"), np.int16)
-    colours, alpha = rgba[..., :3], rgba[..., 3:]
-    if not alpha.any() and (colours == colours[0, 0]).all():  # An empty transparent layer.
-        return alpha
-    if alpha.min() == 0 < alpha.max():  # Drawn on a transparent layer, in any colour, black included.
-        colours = colours * (alpha > 0)
-        opaque = colours[alpha[..., 0] > 0]
-        if wanted is None and (opaque == opaque[0]).all():
-            return alpha
-    if image.mode == "P" and (wanted is None or len(wanted) == 1):
-        indices = np.asarray(image, np.int16)[..., None]
-        # Label maps keep the background at index 0; an image editor may put black anywhere.
-        if not (indices.any(-1) & ~colours.any(-1)).any() or not colours.any():
-            return indices
-    return colours[..., :1] if (colours == colours[..., :1]).all() else colours
+def is_named(layer: Layer, label: int, names: frozenset[int]) -> bool:
+    # Black ink on a transparent layer is black, and what lies around it is not.
+    is_transparent = label == BACKGROUND and BACKGROUND in layer.aliases.get(WHITE, ())
+    return not is_transparent and not names.isdisjoint(layer.names_of(label))
 
 
-def _is_noisy(pixels: Int[np.ndarray, "h w c"], lossy: bool) -> bool:
-    """Whether it is a JPEG or was one once, which scatters the values just below 255."""
-    if lossy:
-        return bool(pixels.max() > _FEW_VALUES)
-    brightness = pixels.max(-1)
-    return brightness.max() <= 255 and len(np.unique(brightness[brightness >= _NEARLY_WHITE])) > 2
+def where(values: Int[np.ndarray, "*shape"], labels: list[int]) -> Bool[np.ndarray, "*shape"]:
+    if not labels:
+        return np.zeros(values.shape, bool)
+    return values == labels[0] if len(labels) == 1 else np.isin(values, labels)
 
 
-def _distinct(pixels: Int[np.ndarray, "h w c"]) -> Int[np.ndarray, "n c"]:
-    # Every value starts a run somewhere, and masks have few runs.
-    flat = pixels.reshape(-1, pixels.shape[-1])
-    return np.unique(flat[np.r_[True, (flat[1:] != flat[:-1]).any(-1)]], axis=0)
+def border_share(mask: Bool[np.ndarray, "*slices h w"]) -> float:
+    sides = mask[..., 0, :], mask[..., -1, :], mask[..., 0], mask[..., -1]
+    return sum(map(np.count_nonzero, sides)) / sum(side.size for side in sides)
 
 
-def _distance(pixels: Int[np.ndarray, "h w c"], value: np.ndarray) -> Int[np.ndarray, "h w"]:
-    return np.abs(pixels - np.rint(value).astype(np.int32)).max(-1)
+def several_labels(layer: Layer, held: list[int], key: str = "data.label") -> UserError:
+    """The remedy names what is not the background, which is whatever covers the border."""
+    targets = [each for each in held[:8] if border_share(layer.values == each) <= 0.5] + held[8:]
+    message = f"{layer.path} has several labels ({written(held).replace(',', ', ')}). "
+    if held[-1] == WHITE and held[-2] < VISIBLE and key == "data.label":
+        targets = held[:-1]
+        message += "If 255 marks pixels to leave out, set `data.ignore=255`. "
+    message += f"Choose one with `{key}={written(targets[:1])}`"
+    return UserError(message + (f", or join some with `{key}={written(targets)}`." if targets[1:] else "."))
 
 
-def _flat(pixels: Int[np.ndarray, "h w c"], tolerance: float) -> Bool[np.ndarray, "h w"]:
-    """Pixels within `tolerance` of those two steps away on all four sides."""
-    flat = np.zeros(pixels.shape[:2], bool)
-    centre = pixels[2:-2, 2:-2]
-    neighbours = (pixels[:-4, 2:-2], pixels[4:, 2:-2], pixels[2:-2, :-4], pixels[2:-2, 4:])
-    flat[2:-2, 2:-2] = np.all([np.abs(n - centre).max(-1) <= tolerance for n in neighbours], axis=0)
-    return flat
-
-
-def _several_labels(path: epath.Path, labels: list[np.ndarray]) -> UserError:
-    names = [str(int(v[0])) if len(v) == 1 else "#" + bytes(map(int, v)).hex() for v in labels[:8]]
-    return UserError(f"{path} has several labels ({', '.join(names)}). Choose one with `data.label=...`")
+def covers_border(finding: str, label: int) -> UserError:
+    name = written([label])
+    return UserError(
+        f"{finding}, as a background does. If {name} is the background, name the target, as with "
+        f"`data.label=0` for black. If it is the target, say so with `data.label={name}`."
+    )

@@ -1,0 +1,177 @@
+"""Whatever holds a mask, as one integer per pixel: palettes, transparency and fractions are settled here."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from etils import epath
+from jaxtyping import Int, Shaped
+from PIL import Image
+
+from medseg_jax.data.formats.decoded import Raster
+from medseg_jax.data.formats.images import Spacing, is_dicom, is_volume, read_content
+from medseg_jax.data.formats.labels import BACKGROUND, VISIBLE, WHITE, distinct, pack
+from medseg_jax.data.formats.pictures import as_array
+from medseg_jax.data.formats.rasters import decode_raster, naming_damage, raster_of
+from medseg_jax.errors import UserError
+
+# How far past its range cubic resizing can throw a value, as a share of that range.
+_OVERSHOOT = 0.3
+_ON_OR_OFF: Mapping[int, tuple[int, ...]] = {WHITE: (1,)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """`values` are labels, as `formats.labels` packs them, and `aliases` are other names for some.
+
+    `full_scale` is the value that a probability of 1 would have. `is_cut` says that fractions were cut at a
+    half, and `is_final` that the values are the mask whatever label is asked for. `path` is for messages.
+    """
+
+    path: epath.Path
+    values: Int[np.ndarray, "*slices h w"]
+    aliases: Mapping[int, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+    full_scale: int = WHITE
+    is_cut: bool = False
+    is_final: bool = False
+    lossy: bool = False
+    turned: bool = False
+    spacing: Spacing | None = None
+
+    def but(self, **changes: Any) -> "Layer":
+        return dataclasses.replace(self, **changes)
+
+    def names_of(self, label: int) -> set[int]:
+        return {label, *self.aliases.get(label, ())}
+
+
+def read_layer(path: epath.Path) -> Layer:
+    if is_volume(path):
+        from medseg_jax.data.formats.nifti import read_volume
+
+        values, geometry = read_volume(path)
+        return layer_of_numbers(values, path).but(spacing=geometry.spacing)
+    if is_dicom(path):
+        from medseg_jax.data.formats.dicom import read_stored_values
+
+        values, spacing = read_stored_values(path)
+        return _of_raster(Raster(values), path).but(spacing=spacing)
+    return layer_of(read_content(path), path)
+
+
+def layer_of(mask: Any, name: epath.Path) -> Layer:
+    """From a file's bytes, a Pillow image or an array.
+
+    An array's three axes are a volume's slices, unless the last is as short as a colour.
+    """
+    if isinstance(mask, bytes):
+        return _of_raster(decode_raster(mask, name), name)
+    if isinstance(mask, Image.Image):
+        with naming_damage(name):
+            return _of_raster(raster_of(mask), name)
+    values = as_array(mask, str(name))
+    values = values[..., 0] if values.shape[2:] == (1,) else values
+    if not values.size or values.ndim not in (2, 3):
+        raise UserError(f"{name} must be height × width, not {values.shape}.")
+    if values.shape[2:] in ((3,), (4,)):
+        numbers = layer_of_numbers(values, name)
+        is_binary = values.dtype == bool or numbers.is_cut
+        one_hot = numbers.values.max() == 1 and (numbers.values.sum(-1) == 1).all()
+        if not (is_binary or one_hot):
+            return _of_raster(Raster(values), name)
+        if (numbers.values != numbers.values[..., :1]).any():
+            raise UserError(f"{name} has a channel for each class. Give the one to score, or their argmax.")
+        values = values[..., 0]
+    layer = layer_of_numbers(values, name)
+    return layer.but(is_final=values.dtype == bool or layer.is_cut)
+
+
+def layer_of_numbers(values: Shaped[np.ndarray, "..."], path: epath.Path) -> Layer:
+    """Each number is a pixel's: the array has no channels."""
+    if values.dtype == bool:
+        return Layer(path, values * np.uint8(WHITE), _ON_OR_OFF)
+    if values.dtype.kind != "f":
+        # A 16-bit file may hold an 8-bit mask, and a wider type has no scale of its own.
+        peak = values.max()
+        is_deep = peak > WHITE or (values.dtype == np.uint16 and peak != WHITE)
+        return Layer(path, values, full_scale=2**16 - 1 if is_deep else WHITE)
+    found = np.nan_to_num(distinct(values), posinf=np.inf, neginf=-np.inf)
+    values = values if np.isfinite(values).all() else np.nan_to_num(values)
+    low, peak = found.min(), found.max()
+    scale = 1 if peak <= 1 + _OVERSHOOT else WHITE
+    # Rescaling leaves labels a little off their whole numbers.
+    is_whole = max(-low, peak) < 2**30 and np.abs(found - np.rint(found)).max() <= min(scale / 1000, 0.05)
+    if not is_whole:
+        if low < -_OVERSHOOT * scale or (scale == WHITE and abs(peak / WHITE - 1) > _OVERSHOOT):
+            raise UserError(
+                f"{path} holds neither labels nor probabilities from 0 to 1. Threshold it first, and resize "
+                "labels by nearest neighbour."
+            )
+        if scale == 1:
+            return Layer(path, (values > 0.5) * np.uint8(WHITE), _ON_OR_OFF, full_scale=1, is_cut=True)
+        values = values.clip(0, WHITE)
+    full_scale = 2**16 - 1 if is_whole and peak > WHITE else scale
+    return Layer(path, np.rint(values).astype(np.int32), full_scale=full_scale)
+
+
+def _of_raster(raster: Raster, path: epath.Path) -> Layer:
+    if raster.palette is not None:
+        layer = _of_palette(raster.values, raster.palette, path)
+    elif raster.values.ndim == 2:
+        layer = layer_of_numbers(raster.values, path)
+    else:
+        layer = _of_channels(np.ascontiguousarray(np.moveaxis(raster.values, -1, 0)), path)
+    return layer.but(lossy=raster.lossy, turned=raster.turned)
+
+
+def _of_channels(channels: Shaped[np.ndarray, "c h w"], path: epath.Path) -> Layer:
+    if len(channels) in (2, 4):
+        channels, alpha = channels[:-1], channels[-1]
+        if not alpha.any() and (channels == channels[:, :1, :1]).all():  # An empty transparent layer.
+            channels = np.zeros_like(channels)
+        elif alpha.min() == 0 < alpha.max():
+            return _of_drawing(channels, alpha, path)
+    if (channels == channels[0]).all():
+        return layer_of_numbers(channels[0], path)
+    layer = layer_of_numbers(channels, path)
+    if layer.full_scale == 1:  # Colours from 0 to 1.
+        return Layer(path, pack(np.rint(np.nan_to_num(channels).clip(0, 1) * WHITE).astype(np.uint8)))
+    return Layer(path, pack(layer.values >> 8 if layer.values.max() > WHITE else layer.values))
+
+
+def _of_drawing(
+    channels: Shaped[np.ndarray, "c h w"], alpha: Shaped[np.ndarray, "h w"], path: epath.Path
+) -> Layer:
+    """On a transparent layer. With one ink, which may be black, opacity is the mask."""
+    inks, solid = channels[:, alpha > alpha.max() / 8], alpha > alpha.max() / 2
+    # Blending leaves a faint pixel's colour a little off.
+    if np.ptp(inks, axis=1).max() > inks.max() / 16:
+        return _of_channels(channels * (alpha > 0), path)
+    if not inks.any():
+        return Layer(path, solid * np.uint8(WHITE), {WHITE: (BACKGROUND, 1)})
+    ink = channels.reshape(len(channels), -1)[:, alpha.argmax()]
+    return _of_channels(ink[:, None, None] * solid, path)
+
+
+def _of_palette(indices: Int[np.ndarray, "h w"], palette: Int[np.ndarray, "n 4"], path: epath.Path) -> Layer:
+    """A label goes by its index and by its colour, unless the indices are only an encoder's."""
+    used = distinct(indices)
+    if used[-1] >= len(palette):
+        return Layer(path, indices)
+    entries = palette[used]
+    colours = pack(entries[:, :3].T) * (entries[:, 3] > 0)
+    shown = colours[colours != BACKGROUND]
+    # Label maps keep the background at index 0; an image editor may put black anywhere.
+    counts_from_background = used[0] == 0 and colours[1:].all()
+    # Dark greys are themselves labels, and many greys are soft edges: GIF renumbers both.
+    are_greys = len(set(shown)) == len(shown) and shown.size and shown.max() <= WHITE
+    is_grey_image = are_greys and (colours[0] == BACKGROUND or used[0] or len(used) == 1)
+    if not shown.size and not (entries[:, 3].min() == 0 < entries[:, 3].max()):
+        return Layer(path, indices)
+    if (counts_from_background and not is_grey_image) or (used[0] and colours.all() and not are_greys):
+        return Layer(path, indices, {int(i): (int(c),) for i, c in zip(used, colours, strict=True)})
+    layer = _of_channels(palette.T[:, indices], path)
+    if counts_from_background and is_grey_image and shown.min() >= VISIBLE:
+        return layer.but(aliases={int(c): (int(i),) for i, c in zip(used, colours, strict=True) if i})
+    return layer
