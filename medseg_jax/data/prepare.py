@@ -13,9 +13,10 @@ from medseg_jax.config.recipes import data_settings
 from medseg_jax.config.settings import DataSettings, Folder, PromptLevel
 from medseg_jax.data.layouts import DataSet, read_cases, read_data_set
 from medseg_jax.data.problems import Problems
+from medseg_jax.data.scales import with_scale
 from medseg_jax.data.tfds.writing import VERSION, PreparedDataSet
 from medseg_jax.errors import UserError
-from medseg_jax.storage.files import PathLike, absolute
+from medseg_jax.storage.files import PathLike, absolute, is_vacant
 
 _PUBLISHED = {"BUSI": "busi", "ISIC": "isic", "COVID-QU-Ex": "covid_qu_ex", "chest CT": "chest_ct"}
 
@@ -28,12 +29,11 @@ def prepare_data(source: str, out: PathLike, overrides: Mapping[str, Any]) -> tu
         raise UserError(f"{source} is a TFDS data set already. Give it to --data as it is.")
     name = _PUBLISHED.get(data.layout) or _tfds_name(absolute(source))
     target = absolute(out) / name / VERSION
-    if target.exists():
+    if not is_vacant(target):
         raise UserError(f"{target} exists. Delete it, or choose another --out.")
 
-    PreparedDataSet(
-        name, data.cases, _prompts_by_level(folder, settings, data), settings, absolute(out)
-    ).write()
+    prompts = _prompts_by_level(folder, settings, data)
+    PreparedDataSet(name, with_scale(data.cases), prompts, settings, absolute(out)).write()
     return len(data.cases), target
 
 

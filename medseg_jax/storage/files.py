@@ -114,7 +114,8 @@ def _upload_folder(source: Path, target: epath.Path, last: str | None) -> None:
 def is_vacant(folder: epath.Path) -> bool:
     """Whether it is missing or empty, once what a killed job had staged or half uploaded there is gone."""
     if is_local(folder):
-        scratch.clear_abandoned(Path(folder))
+        for place in (folder, folder.parent):
+            scratch.clear_abandoned(Path(place))
     elif (folder / _UPLOAD).exists():
         files = [folder / name for name in (folder / _UPLOAD).read_text().split("\n")]
         for path in [] if files[-1].exists() else [*files, folder / _UPLOAD]:

@@ -44,7 +44,9 @@ def move_into_parent(work: Path, last: str | None) -> None:
 
 
 def clear_abandoned(parent: Path) -> None:
-    for name in filter(_NAME.fullmatch, os.listdir(parent) if parent.is_dir() else ()):
+    for name in filter(
+        _NAME.fullmatch, os.listdir(parent) if parent.is_dir() and os.access(parent, os.R_OK) else ()
+    ):
         folder = parent / name
         # It fails for a folder that is in use, or another user's.
         with contextlib.suppress(OSError), open(_lock_of(folder), "ab", opener=_never_a_link) as lock:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import io
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +10,13 @@ from typing import Any
 import numpy as np
 import tensorflow_datasets as tfds
 from etils import epath
+from jaxtyping import Bool
+from PIL import Image
 from tensorflow_datasets.core import example_parser
 
 from medseg_jax.data.case import Case, Sample
 from medseg_jax.data.formats.images import DecodedImage, Spacing, array_to_rgb, decode_picture
-from medseg_jax.data.formats.intensity import require_decided
+from medseg_jax.data.formats.intensity import Window, as_hashed, naming, require_decided
 from medseg_jax.data.formats.masks import decode_mask, select_values
 from medseg_jax.data.formats.split_names import SPLIT_NAMES, UNSPLIT
 from medseg_jax.data.formats.tables import clean_prompt
@@ -26,12 +29,13 @@ from medseg_jax.storage.files import read_versioned_json
 from medseg_jax.storage.hashes import fingerprint
 
 # Beside the records of our own data sets: all but the pixels, so that listing them reads no image.
-INDEX_FILE, INDEX_VERSION = "medseg.json", 1
+INDEX_FILE, INDEX_VERSION = "medseg.json", 2
 # The features that may play each role, the likeliest first.
 _ARRAYS = {
     "image": ("image", "img", "scan"),
     "mask": ("mask", "segmentation_mask", "segmentation", "label", "labels", "annotation", "ground_truth"),
     "attribution": ("attribution",),
+    "ignored": ("ignored",),
 }
 _WORDS = {
     "text": ("text", "prompt", "prompts", "caption", "description", "report"),
@@ -83,30 +87,54 @@ class Split:
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Record:
-    """`label` selects from the stored mask; ours are binary already."""
+class ForeignRecord:
+    """Its image and mask are read as files would be."""
 
     split: Split
     row: int
     digests: tuple[str, str]
-    label: str | None = None
-    spacing: Spacing | None = None
+
+    def read(self, case: Case) -> Sample:
+        values, path = self.split[self.row], case.image
+        image = _picture(values["image"], path, case.window)
+        if isinstance(mask := values["mask"], bytes):
+            truth = decode_mask(mask, path, case.label)
+        else:
+            truth = select_values(mask, path, case.label)
+        require_size(path / "mask", truth.shape, path, image.image.size[::-1])
+        return Sample(image, truth)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class PreparedRecord:
+    """Its mask is binary already. `window` is what remains to be applied to its 8-bit image."""
+
+    split: Split
+    row: int
+    digests: tuple[str, str]
+    spacing: Spacing | None
+    window: Window | None
 
     def read(self, case: Case) -> Sample:
         values, path = self.split[self.row], case.image
 
-        def picture(value: bytes | np.ndarray) -> DecodedImage:
-            if isinstance(value, bytes):
-                return decode_picture(value, path, case.window)
-            return DecodedImage(array_to_rgb(value, case.window), deep=value.dtype != np.uint8)
+        def marked(role: str) -> Bool[np.ndarray, "h w"]:
+            return np.asarray(Image.open(io.BytesIO(values[role]), formats=["PNG"])) > 0
 
-        if isinstance(mask := values["mask"], bytes):
-            truth = decode_mask(mask, path, self.label)
-        else:
-            truth = select_values(mask, path, self.label)
-        image = picture(values["image"])._replace(spacing=self.spacing)
-        require_size(path / "mask", truth.shape, path, image.image.size[::-1])
-        return Sample(image, truth, picture(values["attribution"]).image if case.attribution else None)
+        ignored = marked("ignored") if "ignored" in values else None
+        return Sample(
+            _picture(values["image"], path, self.window)._replace(spacing=self.spacing),
+            marked("mask"),
+            _picture(values["attribution"], path, None).image if case.attribution else None,
+            ignored if ignored is not None and ignored.any() else None,
+        )
+
+
+def _picture(value: bytes | np.ndarray, path: epath.Path, window: Window | None) -> DecodedImage:
+    if isinstance(value, bytes):
+        return decode_picture(value, path, window)
+    with naming(path):
+        return DecodedImage(array_to_rgb(value, window), deep=value.dtype != np.uint8)
 
 
 def read_cases(folder: epath.Path, options: Options) -> list[Case]:
@@ -132,11 +160,15 @@ def read_cases(folder: epath.Path, options: Options) -> list[Case]:
 
 def _indexed_cases(folder: epath.Path, splits: dict[str, Split], options: Options) -> list[Case]:
     index = read_versioned_json(folder / INDEX_FILE, INDEX_VERSION)
-    window = index["window"] and tuple(index["window"])
+    window: Window | None = tuple(index["window"]) if isinstance(index["window"], list) else index["window"]
     if index["deep"]:
         require_decided(options.window)
+        window = window or ("bit_depth" if index["format_version"] == 1 else None)
+    # Pictures are stored as they were, and this rule alone changes them.
+    to_apply = options.window if options.window == "robust" and not index["deep"] else None
     for key, asked, fixed in (
         ("label", options.label, index["label"]),
+        ("ignore", getattr(options, "ignore", None), index.get("ignore")),
         ("window", options.window if index["deep"] else None, window),
     ):
         if asked is not None and asked != fixed:
@@ -157,12 +189,14 @@ def _indexed_cases(folder: epath.Path, splits: dict[str, Split], options: Option
             entry["label"],
             path_of(entry["file"]) if entry["attribution"] else None,
             slice=entry["slice"],
-            window=window,
-            source=Record(
+            window=to_apply or window,
+            ignore=index.get("ignore"),
+            source=PreparedRecord(
                 splits[entry["split"]],
                 entry["row"],
                 tuple(entry["digests"]),
-                spacing=entry["spacing"] and tuple(entry["spacing"]),
+                entry["spacing"] and tuple(entry["spacing"]),
+                to_apply,
             ),
         )
         for entry in index["cases"]
@@ -174,7 +208,8 @@ def _foreign_case(folder: epath.Path, split: Split, role: str | None, options: O
     texts, names, patients = (_texts(values.get(key, ())) for key in _WORDS)
     name = names[0] if names else f"{folder.name}-{row}"
     image, mask = values["image"], values["mask"]
-    digests = fingerprint(image), fingerprint(mask, np.shape(mask), options.label, options.window)
+    reading = [options.label, as_hashed(options.window), *filter(None, [getattr(options, "ignore", None)])]
+    digests = fingerprint(image), fingerprint(mask, np.shape(mask), *reading)
     return Case(
         name,
         folder / str(row),
@@ -184,7 +219,7 @@ def _foreign_case(folder: epath.Path, split: Split, role: str | None, options: O
         patients[0] if patients else None,
         options.label,
         window=options.window,
-        source=Record(split, row, digests, options.label),
+        source=ForeignRecord(split, row, digests),
     )
 
 

@@ -3,20 +3,21 @@
 import collections
 import io
 import json
-import os
-import posixpath
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
 from etils import epath
+from jaxtyping import UInt8
 from PIL import Image
 
 from medseg_jax.config.settings import DataSettings
 from medseg_jax.data.case import Case, Sample
 from medseg_jax.data.formats.images import Spacing, read_content
 from medseg_jax.data.formats.split_names import UNSPLIT
+from medseg_jax.data.outputs import without_folders
 from medseg_jax.data.samples import digests_of, map_samples
 from medseg_jax.data.tfds.builders import OfflineBuilder
 from medseg_jax.data.tfds.reading import INDEX_FILE, INDEX_VERSION
@@ -30,6 +31,7 @@ _DESCRIPTION = """Medical images with binary masks and prompts, prepared by meds
 
 Images are upright 8-bit RGB at their own size, and masks are 0 or 1. `spacing` is in millimetres between
 rows, columns and slices, and 0 where unknown. `slice` is the index in a volume, or -1.
+Any `ignored` is 1 where a pixel counts for nothing.
 The terms of the original data apply."""
 
 
@@ -48,8 +50,10 @@ class PreparedDataSet(OfflineBuilder, skip_registration=True):  # type: ignore[c
     ) -> None:
         """`prompts` has the cases' wordings for each level."""
         self.name, self._cases, self._prompts, self._settings = name, cases, prompts, settings
-        self._has_maps, self._deep = any(case.attribution for case in cases), False
+        self._has_maps = any(case.attribution for case in cases)
+        self._deep = cases[0].window == "robust"  # That rule stretches 8-bit images too.
         self._spacings: dict[int, Spacing | None] = {}
+        self._files = _short_paths([case.image for case in cases])
         super().__init__(data_dir)
 
     def _write_files(self, folder: epath.Path) -> None:
@@ -57,7 +61,8 @@ class PreparedDataSet(OfflineBuilder, skip_registration=True):  # type: ignore[c
         index = {
             "format_version": INDEX_VERSION,
             "label": self._settings.label,
-            "window": self._settings.window,
+            "ignore": self._settings.ignore,
+            "window": self._cases[0].window,
             "deep": self._deep,
             "levels": list(self._prompts),
             "cases": list(self._entries()),
@@ -66,17 +71,15 @@ class PreparedDataSet(OfflineBuilder, skip_registration=True):  # type: ignore[c
 
     def _entries(self) -> Iterator[dict[str, Any]]:
         """The index of the written cases, in their first order."""
-        folders = {posixpath.dirname(os.fspath(case.image)) for case in self._cases}
-        common = posixpath.commonprefix([f"{folder}/" for folder in folders]).rpartition("/")[0]
         rows: collections.Counter[str | None] = collections.Counter()
         for index, (case, digests) in enumerate(zip(self._cases, digests_of(self._cases), strict=True)):
             yield {
-                "name": case.name,
-                "file": os.fspath(case.image).removeprefix(common).lstrip("/"),
+                "name": without_folders(case.name),
+                "file": self._files[str(case.image)],
                 "split": _SPLITS[case.split],
                 "row": rows[case.split],
                 "prompts": {level: wordings[index] for level, wordings in self._prompts.items()},
-                "patient": case.patient,
+                "patient": self._patient_of(case),
                 "label": case.label,
                 "slice": case.slice,
                 "spacing": self._spacings[id(case)],
@@ -84,6 +87,10 @@ class PreparedDataSet(OfflineBuilder, skip_registration=True):  # type: ignore[c
                 "digests": digests,
             }
             rows[case.split] += 1
+
+    def _patient_of(self, case: Case) -> str | None:
+        """One whom only DICOM headers identify is named after a file."""
+        return case.patient and re.sub(r"(/|\w+://).*", lambda m: self._files.get(m[0], m[0]), case.patient)
 
     def _info(self) -> tfds.core.DatasetInfo:
         features = {
@@ -93,6 +100,7 @@ class PreparedDataSet(OfflineBuilder, skip_registration=True):  # type: ignore[c
             "spacing": tfds.features.Tensor(shape=(3,), dtype=np.float32),
             "slice": np.int32,
             **({"attribution": tfds.features.Image(shape=(None, None, 3))} if self._has_maps else {}),
+            **({"ignored": tfds.features.Image(shape=(None, None, 1))} if self._settings.ignore else {}),
         }
         return self.describe(features, description=_DESCRIPTION, supervised_keys=("image", "mask"))
 
@@ -104,20 +112,29 @@ class PreparedDataSet(OfflineBuilder, skip_registration=True):  # type: ignore[c
         yield from enumerate(track(map_samples(self._record, cases), len(cases), f"Preparing {name}"))
 
     def _record(self, case: Case, read: Callable[[], Sample]) -> dict[str, Any]:
-        picture, truth, attribution = read()
+        sample = read()
+        picture, attribution = sample.picture, sample.attribution
+        ignored = np.zeros_like(sample.truth) if sample.ignored is None else sample.ignored
         self._spacings[id(case)] = picture.spacing
         if picture.deep:
             self._deep = True
         return {
             "image": _plain_jpeg(case, picture.image) or _png(picture.image),
-            "mask": _png(Image.fromarray(truth.astype(np.uint8))),
+            "mask": _png(sample.truth.astype(np.uint8)),
             "text": case.prompt,
-            "name": case.name,
-            "patient": case.patient or "",
+            "name": without_folders(case.name),
+            "patient": self._patient_of(case) or "",
             "spacing": np.array((*(picture.spacing or ()), 0, 0, 0)[:3], np.float32),
             "slice": -1 if case.slice is None else case.slice,
             **({"attribution": _png(attribution or Image.new("RGB", (1, 1)))} if self._has_maps else {}),
+            **({"ignored": _png(ignored.astype(np.uint8))} if self._settings.ignore else {}),
         }
+
+
+def _short_paths(paths: Sequence[epath.Path]) -> dict[str, str]:
+    """Folders are numbered, since their names can be a ward's or a patient's."""
+    numbers = {folder: n for n, folder in enumerate(dict.fromkeys(path.parent for path in paths), start=1)}
+    return {str(p): f"{numbers[p.parent]}/{p.name}" if len(numbers) > 1 else p.name for p in paths}
 
 
 def _plain_jpeg(case: Case, image: Image.Image) -> bytes | None:
@@ -127,7 +144,7 @@ def _plain_jpeg(case: Case, image: Image.Image) -> bytes | None:
     return read_content(case.image) if plain and markers <= {"APP0"} and not case.source else None
 
 
-def _png(image: Image.Image) -> bytes:
+def _png(image: Image.Image | UInt8[np.ndarray, "h w"]) -> bytes:
     content = io.BytesIO()
     # Through an array, so that no profile or other metadata of the file comes along.
     Image.fromarray(np.asarray(image)).save(content, "PNG", compress_level=1)

@@ -42,7 +42,7 @@ def contents(cases, view):
     """All that training and evaluation see of them."""
     return [
         (
-            (e.case.name, e.case.prompts, e.case.split, e.case.patient, e.case.slice, e.case.window),
+            (e.case.name, e.case.prompts, e.case.split, str(e.case.patient), e.case.slice, e.case.window),
             (e.image_digest, e.truth_digest, e.read()[1], e.picture().tobytes()),
             {name: array.tobytes() for name, array in e.read()[0].items()},
         )

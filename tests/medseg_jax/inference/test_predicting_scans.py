@@ -58,9 +58,11 @@ def test_every_kind_of_file_gets_the_models_window_and_one_mask(medseg, tiny_run
     with pytest.raises(medseg_jax.UserError, match="several windows"):
         medseg_jax.load(model, {"data.folders": folders}).predict(deep[1], PROMPT)
     inputs = ["predict", model, scans / "v.nii.gz", "--text", PROMPT, "--out"]
-    for namesake in (shutil.copy(scans / name, tmp_path) for name in ("v.nii.gz", "plain.png")):
-        message = medseg("predict", model, namesake, "--text", PROMPT, "--out", out, fails=True)
-        assert f"not an earlier result of {namesake}" in message
+    namesakes = write_volume(tmp_path / "v.nii.gz", deep[:2]), write_png(tmp_path / "plain.png", greys[0])
+    for namesake in namesakes:
+        assert "another image" in medseg(
+            "predict", model, namesake, "--text", PROMPT, "--out", out, fails=True
+        )
     assert "not an earlier result" in medseg(*inputs, scans, fails=True)
     assert "1 mask" in medseg(*inputs, out)
 
