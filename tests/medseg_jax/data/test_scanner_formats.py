@@ -184,7 +184,7 @@ def test_volumes_are_decoded_once_scaled_as_a_whole_and_kept_in_one_split(tmp_pa
 def test_unusable_volumes_are_named(tmp_path, monkeypatch):
     image = write_volume(tmp_path / "images/a.nii.gz", noise(0, 6, 8, 9))
     with pytest.raises(UserError, match="several labels"):
-        read_mask_file(image, None)
+        read_mask_file(write_volume(tmp_path / "c.nii", noise(0, 6, 8, 9) % 3), None)
     write_volume(tmp_path / "masks/a.nii.gz", noise(0, 6, 8, 9) % 2, np.eye(4))
     with pytest.raises(UserError, match="elsewhere in space"):
         store.prepare(read(tmp_path), Stretch(8))
