@@ -92,6 +92,8 @@ def check_network(family: str, network: Mapping[str, Any], file: object, remedy:
             Architecture.described_by(family, network)
         except pydantic.ValidationError as error:
             raise _damaged(file, error, remedy) from error
+        except ZeroDivisionError as error:
+            raise ConversionError(f"{file} is damaged: its architecture has a size of 0. {remedy}") from error
 
 
 def with_checksums(content: Mapping[str, Any], checksums: Mapping[str, str]) -> dict[str, Any]:

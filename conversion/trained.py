@@ -83,7 +83,12 @@ class Architecture:
 
     @functools.cached_property
     def shapes(self) -> Tree:
-        return variable_shapes(self.module.init, *self.inputs(1).values())
+        try:
+            return variable_shapes(self.module.init, *self.inputs(1).values())
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            raise ConversionError(
+                f"The stored architecture is damaged, and builds no model ({error}). Copy its folder again."
+            ) from error
 
     def to_torch(self, variables: Tree) -> dict[str, np.ndarray]:
         return self.names.to_torch(merge(*variables.values()))

@@ -12,7 +12,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from conversion import ConversionError, UnknownModelError, model_types
 from conversion.checkpoint import describe
 from conversion.pretrained import build_module, load_repository
-from conversion.sources import DownloadError, Repository, fetch
+from conversion.sources import ADAPTER_CONFIG, DownloadError, Repository, fetch
 from medseg_jax.config.recipes import place_of
 from medseg_jax.errors import UserError
 from medseg_jax.models.saved import BaseReference, SavedModel
@@ -74,6 +74,8 @@ class Slot:
         else:
             self.architecture(source)
             repository = self._fetch(source)
+        if expected and (repository.folder / ADAPTER_CONFIG).is_file():
+            repository = _as_trained_on(repository, expected["sha256"])
         module, variables = load_repository(repository)
         record = {
             "source": source if repository.revision else str(repository.path),
@@ -112,6 +114,12 @@ class Slot:
             f"model.{self.key} cannot be {source}, whose type is {found}. "
             f"These types fit there: {', '.join(model_types(*self.fits))}."
         )
+
+
+def _as_trained_on(repository: Repository, digest: str) -> Repository:
+    """A model may have been trained on the base alone, without the PEFT adapter that lies beside it."""
+    plain = dataclasses.replace(repository, adapted=False)
+    return plain if digest_parameters(load_repository(plain)[1]["params"]) == digest else repository
 
 
 def require_same_base(key: str, source: str, digest: str | None, saved: SavedModel | None) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from conversion.checksums import checksums
-from conversion.sources import TOKENIZER_FILES, Repository
-from conversion.tokenizer_files import has_tokenizer, read_tokenizer, require_fitting_tokenizer
+from conversion.sources import TOKENIZER_FILES, Repository, has_tokenizer
+from conversion.tokenizer_files import read_tokenizer, require_fitting_tokenizer
 from medseg_jax.data.formats.tables import MAX_PROMPT_CHARACTERS
 from medseg_jax.errors import UserError
 from medseg_jax.models.bases import PretrainedBase

@@ -230,6 +230,13 @@ def test_local_bases_are_found_though_nothing_names_their_paths(medseg, l3seg, t
     medseg_jax.load("copy", {"model.vision": l3seg.parent / "swin", "model.text": l3seg.parent / "bert"})
 
 
+def test_a_model_trained_without_the_adapter_beside_its_base_loads(l3seg):
+    text = Path(shutil.copytree(l3seg.parent / "bert", "bert"))
+    (text / "adapter_config.json").write_text("{}")
+    saved = read_saved_model(l3seg)
+    assert not SLOTS["text"].load(str(text), saved).repository.adapted
+
+
 def test_a_program_names_no_folder_of_the_exporters(tmp_path):
     module = types.SimpleNamespace(apply=lambda variables, x: nn.relu(x * variables["scale"]))
     inputs = {"images": jax.ShapeDtypeStruct((1, 2), np.float32)}
