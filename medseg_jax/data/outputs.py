@@ -1,25 +1,19 @@
 """From images and prompts on the command line to the names of their results."""
 
 import collections
-import io
 import os
 import re
 from collections.abc import Mapping, Sequence
 
 from etils import epath
-from PIL import Image, PngImagePlugin
 
 from medseg_jax.data.formats.images import IMAGE_SUFFIXES, KINDS, is_volume, stem_of
 from medseg_jax.data.formats.tables import clean_prompt
 from medseg_jax.data.lookup import fold, images_in
 from medseg_jax.errors import UserError
-from medseg_jax.runtime.threads import attempt
-from medseg_jax.storage.files import PathLike, absolute, write_atomically
-from medseg_jax.storage.hashes import fingerprint
+from medseg_jax.storage.files import PathLike, absolute
 
 OVERLAY_PIXELS = 1024
-# Written into every result, so that a later run can tell them from the user's own files.
-_SOFTWARE = "medseg-jax"
 # The name of the PNG for each image and prompt.
 Names = Mapping[tuple[epath.Path, str], str]
 
@@ -78,11 +72,6 @@ def file_name(source: epath.Path, name: str) -> str:
     return name.removesuffix(".png") + extension if is_volume(source) else name
 
 
-def signature(source: epath.Path | None) -> str:
-    """Tells the results of `a/scan.png` from those of `b/scan.png`, in too few digits to spell a path."""
-    return _SOFTWARE if source is None else f"{_SOFTWARE} {fingerprint(str(source))[:6]}"
-
-
 def _distinct_stems(paths: Sequence[epath.Path]) -> dict[epath.Path, str]:
     """Images that share a stem get their extension, then their folders, until all differ."""
     stems = {path: stem_of(path) for path in paths}
@@ -93,31 +82,3 @@ def _distinct_stems(paths: Sequence[epath.Path]) -> dict[epath.Path, str]:
             return stems
         stems |= {path: "_".join(path.parts[1:][-depth:]) for path in clashing}
     raise UserError(f"The masks of {clashing[0]} and {clashing[1]} would share a name. Rename one of them.")
-
-
-def refuse_to_overwrite(
-    targets: Mapping[epath.Path, epath.Path | None], images: Sequence[epath.Path]
-) -> None:
-    """Only an earlier result of the same source may be replaced."""
-    inputs = set(map(absolute, images))
-    for target, source in targets.items():
-        if target.exists() and (absolute(target) in inputs or not _is_signed(target, signature(source))):
-            whose = f" of {source}" if source else ""
-            raise UserError(f"{target} exists and is not an earlier result{whose}. Choose another --out.")
-
-
-def _is_signed(path: epath.Path, text: str) -> bool:
-    if is_volume(path):
-        from medseg_jax.data.formats.nifti import read_geometry
-
-        geometry = attempt(lambda: read_geometry(path))
-        return not isinstance(geometry, UserError) and geometry.header["descrip"] == text.encode()
-    with path.open("rb") as file:
-        return f"Software\0{text}".encode() in file.read(128)
-
-
-def write_png(path: epath.Path, image: Image.Image, source: epath.Path | None = None) -> None:
-    content, info = io.BytesIO(), PngImagePlugin.PngInfo()
-    info.add_text("Software", signature(source))
-    image.save(content, "PNG", pnginfo=info, compress_level=1)
-    write_atomically(path, content.getvalue())

@@ -15,6 +15,7 @@ from medseg_jax.storage.files import PathLike, absolute, as_csv
 from medseg_jax.storage.seals import Origin, objection, remove_result, require_replaceable, write_result
 
 _FILES = METRICS, PER_IMAGE, REPORT = "metrics.json", "per_image.csv", "report.html"
+_ROOTS = ("/", "~/", "./", "../", "gs://", "s3://")
 _COLUMNS = (
     *("name", "split", "prompt", "dice", "iou", "hd95", "nsd", "distance_unit"),
     *("overlap_pixels", "predicted_pixels", "true_pixels"),
@@ -51,8 +52,7 @@ def without_paths_in(value: Any) -> Any:
         return {key: without_paths_in(each) for key, each in value.items()}
     if isinstance(value, list):
         return list(map(without_paths_in, value))
-    is_text = isinstance(value, str)
-    is_path = is_text and "/" in value and (value[0] in "/~." or "://" in value or os.path.exists(value))
+    is_path = isinstance(value, str) and "/" in value and (value.startswith(_ROOTS) or os.path.exists(value))
     return place_of(value) if is_path else value
 
 
@@ -68,16 +68,9 @@ def refuse_others_files(out: PathLike, job: Mapping[str, Any] | None = None) -> 
         require_replaceable(absolute(out) / name, *(_origins(job) if job else ()))
 
 
-def write_scores(folder: epath.Path, scores: Scores, report: str | None = None) -> None:
+def write_scores(folder: epath.Path, scores: Scores, report: str) -> None:
     """The earlier files go first, so that none stays beside newer ones if this is cut short."""
     origins = _origins(scores["job"])
-    if report is None:
-        from medseg_jax.storage.files import write_csv, write_json
-
-        write_json(folder / METRICS, scores)
-        write_csv(folder / PER_IMAGE, _COLUMNS, (list(row.values()) for row in scores.per_image))
-        scores.folder = folder
-        return
     refuse_others_files(folder, scores["job"])
     for name in _FILES:
         remove_result(folder / name, *origins)
@@ -99,7 +92,3 @@ def _origins(job: Mapping[str, Any]) -> list[Origin]:
 def _as_stored(content: Mapping[str, Any]) -> dict[str, Any]:
     """Equal to the file, tuples and all."""
     return json.loads(json.dumps(content, default=str))
-
-
-def earlier_job(folder: epath.Path) -> Mapping[str, Any] | None:
-    return json.loads((folder / METRICS).read_bytes()).get("job") if (folder / METRICS).exists() else {}

@@ -9,7 +9,6 @@ import yaml
 from medseg_jax.data import overlays
 from medseg_jax.metrics.results import without_paths_in
 from medseg_jax.report.section import Section
-from medseg_jax.storage.files import write_atomically
 
 
 def render(title: str, sections: Sequence[Section], settings: str, curves: Mapping[str, str]) -> str:
@@ -23,7 +22,3 @@ def score_page(section: Section) -> str:
     """For masks of any tool, with the options that they were scored under."""
     job = without_paths_in(section.metrics["job"])
     return render("Scores", [section], yaml.safe_dump(job, sort_keys=False, allow_unicode=True), {})
-
-
-def write_document(path, title, sections, settings, curves):
-    write_atomically(path, render(title, sections, settings, curves))

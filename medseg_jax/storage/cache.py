@@ -35,7 +35,11 @@ _GRACE_SECONDS = 3600
 
 
 def cache_root() -> epath.Path:
-    return absolute(os.environ.get("MEDSEG_CACHE") or _default_root())
+    root = absolute(os.environ.get("MEDSEG_CACHE") or _default_root())
+    with contextlib.suppress(OSError):  # Earlier releases left it open, and this job may claim nothing.
+        if is_local(root) and _is_own(root / _ENTRIES):
+            _make_private(root / _ENTRIES)
+    return root
 
 
 def local_root() -> epath.Path:
@@ -61,26 +65,33 @@ def _private_entries(root: epath.Path) -> epath.Path:
     root.mkdir(parents=True, exist_ok=True)
     for entries in (root / _ENTRIES, root / f"{_ENTRIES}-{os.geteuid()}"):
         Path(entries).mkdir(_PRIVATE, exist_ok=True)
-        if os.stat(entries).st_uid == os.geteuid():
+        if _is_own(entries):
             break
     try:
-        if os.stat(entries).st_mode & _OTHERS:
-            os.chmod(entries, _PRIVATE)
+        _make_private(entries)
     except PermissionError:
         raise UserError(
             f"{entries} cannot be made private for your scans. Set MEDSEG_CACHE to a folder of your own."
         ) from None
     if _is_only_our_cache(root):
         with contextlib.suppress(PermissionError):
-            os.chmod(root, _PRIVATE)
+            _make_private(root)
     return entries
 
 
 def _is_only_our_cache(root: epath.Path) -> bool:
     """A folder that others write to, or that has other uses, keeps its permissions."""
-    status = os.stat(root)
-    is_shared = status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    is_shared = not _is_own(root) or os.stat(root).st_mode & (stat.S_IWGRP | stat.S_IWOTH)
     return not is_shared and set(os.listdir(root)) <= _FOLDERS
+
+
+def _is_own(folder: epath.Path) -> bool:
+    return os.stat(folder).st_uid == os.geteuid()
+
+
+def _make_private(folder: epath.Path) -> None:
+    if os.stat(folder).st_mode & _OTHERS:
+        os.chmod(folder, _PRIVATE)
 
 
 def hold(entry: epath.Path, owner: object) -> epath.Path:

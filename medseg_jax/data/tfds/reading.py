@@ -17,11 +17,11 @@ from tensorflow_datasets.core import example_parser
 from medseg_jax.data.case import Case, Sample
 from medseg_jax.data.formats.images import DecodedImage, Spacing, array_to_rgb, decode_picture
 from medseg_jax.data.formats.intensity import Window, as_hashed, naming, require_decided
-from medseg_jax.data.formats.masks import decode_mask, select_values
+from medseg_jax.data.formats.mask_layers import layer_of
 from medseg_jax.data.formats.split_names import SPLIT_NAMES, UNSPLIT
 from medseg_jax.data.formats.tables import clean_prompt
 from medseg_jax.data.options import Options
-from medseg_jax.data.samples import require_size
+from medseg_jax.data.samples import mask_of
 from medseg_jax.errors import UserError
 from medseg_jax.runtime.threads import in_threads
 from medseg_jax.storage.cache import local_copy
@@ -97,12 +97,8 @@ class ForeignRecord:
     def read(self, case: Case) -> Sample:
         values, path = self.split[self.row], case.image
         image = _picture(values["image"], path, case.window)
-        if isinstance(mask := values["mask"], bytes):
-            truth = decode_mask(mask, path, case.label)
-        else:
-            truth = select_values(mask, path, case.label)
-        require_size(path / "mask", truth.shape, path, image.image.size[::-1])
-        return Sample(image, truth)
+        mask = mask_of(case, image, layer_of(values["mask"], path / "mask"))
+        return Sample(image, mask.truth, None, mask.ignored, mask.labels)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

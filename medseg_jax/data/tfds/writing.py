@@ -2,10 +2,11 @@
 
 import collections
 import io
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow_datasets as tfds
@@ -23,6 +24,7 @@ from medseg_jax.data.tfds.builders import OfflineBuilder
 from medseg_jax.data.tfds.reading import INDEX_FILE, INDEX_VERSION
 from medseg_jax.runtime.console import track
 
+T = TypeVar("T")
 VERSION = "1.0.0"
 _SPLITS = {"train": "train", "val": "validation", "test": "test", None: UNSPLIT}
 # Of a JPEG that holds nothing but upright pixels.
@@ -106,10 +108,15 @@ class PreparedDataSet(OfflineBuilder, skip_registration=True):  # type: ignore[c
 
     def _split_generators(self, dl_manager: tfds.download.DownloadManager) -> dict[str, Iterator]:
         parts = {name: [c for c in self._cases if c.split == split] for split, name in _SPLITS.items()}
-        return {name: self._generate_examples(name, cases) for name, cases in parts.items() if cases}
+        parts = {name: cases for name, cases in parts.items() if cases}
+        # One pass, so that the splits' labels are compared. That happens as the last split exhausts it.
+        ordered = list(itertools.chain(*parts.values()))
+        records = iter(track(map_samples(self._record, ordered), len(ordered), "Preparing"))
+        counts = [*map(len, parts.values())][:-1]
+        return {name: self._generate_examples(records, n) for name, n in itertools.zip_longest(parts, counts)}
 
-    def _generate_examples(self, name: str, cases: Sequence[Case]) -> Iterator[tuple[int, dict[str, Any]]]:
-        yield from enumerate(track(map_samples(self._record, cases), len(cases), f"Preparing {name}"))
+    def _generate_examples(self, records: Iterator[T], count: int | None) -> Iterator[tuple[int, T]]:
+        return enumerate(itertools.islice(records, count))
 
     def _record(self, case: Case, read: Callable[[], Sample]) -> dict[str, Any]:
         sample = read()

@@ -90,6 +90,18 @@ def test_an_upload_that_is_cut_short_is_no_data_set(medseg, phantoms, bucket, mo
         patch.setattr(client, "put_file", fail_at_the_index)
         assert "was lost" in medseg("data", "prepare", phantoms, "--out", bucket, fails=True)
     assert not (bucket / "phantoms/1.0.0/dataset_info.json").exists()
+    assert "79 images" in medseg("data", "prepare", phantoms, "--out", bucket)
+
+
+def test_results_in_a_bucket_are_replaced_by_their_own_job_alone(medseg, tiny_run, phantoms, bucket):
+    predict = ["predict", tiny_run, phantoms / "images/test_000.png", "--out", bucket / "masks", "--text"]
+    score = ["score", phantoms / "masks", phantoms, "--out", bucket / "scores"]
+    for _ in range(2):
+        medseg(*predict, "lung", "heart")
+        medseg(*score)
+    assert "other prompts" in medseg(*predict, "lung", fails=True)
+    write_atomically(bucket / "scores/per_image.csv", "edited")
+    assert "has been changed" in medseg(*score, fails=True)
 
 
 def test_a_bucket_that_is_missing_or_private_is_one_error(medseg, phantoms):

@@ -90,7 +90,8 @@ def test_check_lists_every_problem_at_once(tmp_path):
 def test_sound_data_has_no_problems_with_or_without_prompts(medseg, phantoms, tmp_path):
     assert "79 (60 train, 8 val, 11 test)" in medseg("data", "check", phantoms, "--out", tmp_path)
     plain = shutil.copytree(phantoms, tmp_path / "plain", ignore=shutil.ignore_patterns("*.csv"))
-    result = check(plain, "--out", tmp_path)
+    assert "another job" in medseg("data", "check", plain, "--out", tmp_path, fails=True)
+    result = check(plain)
     assert (result["problems"], result["with_prompts"], result["splits"]) == ([], 0, {"unsplit": 79})
     write_png(tmp_path / "contact_sheet.png", noise(0, 4, 4))
     assert "not an earlier result" in medseg("data", "check", plain, "--out", tmp_path, fails=True)

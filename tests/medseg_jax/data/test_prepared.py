@@ -57,9 +57,9 @@ def test_deep_images_keep_their_rule_and_version_1_its_own(tmp_path):
 
 
 def test_pictures_serve_under_any_window(pictures):
-    folder = prepared(pictures, label="1")
+    folder = prepared(pictures, label="1,255")
     for window in (None, "robust", "ct", "0,10"):
-        assert seen_in(folder, window=window)[0][2] == seen_in(pictures, label="1", window=window)[0][2]
+        assert seen_in(folder, window=window)[0][2] == seen_in(pictures, label="1,255", window=window)[0][2]
 
 
 def test_ignored_pixels_are_kept(pictures):
@@ -88,9 +88,20 @@ def test_no_folder_is_named(tmp_path):
 def test_a_killed_job_leaves_no_scans_and_blocks_no_retry(pictures, tmp_path):
     left = write_png(tmp_path / f"out/data/.incomplete.{'0' * 32}/scan.png", noise(0, 2, 2))
     (tmp_path / "out/data/1.0.0").mkdir()
-    assert len(cases_of(prepared(pictures, label="1"))) == 1 and not left.parent.exists()
+    assert len(cases_of(prepared(pictures, label="1,255"))) == 1 and not left.parent.exists()
 
 
 def test_a_setting_of_training_is_refused(pictures):
     with pytest.raises(UserError, match="shots has no effect"):
         prepared(pictures, shots=1)
+
+
+def test_labels_that_differ_between_splits_are_refused(tmp_path):
+    root = tmp_path / "data"
+    for label, name in enumerate("ab", start=1):
+        write_png(root / f"images/{name}.png", noise(label, 20, 30))
+        write_png(root / f"masks/{name}.png", np.pad(np.full((10, 20), label, np.uint8), 5))
+    (root / "cases.csv").write_text("image,text,split\na,lung,train\nb,lung,test")
+    with pytest.raises(UserError, match="labels differ"):
+        prepared(root)
+    assert not list(tmp_path.glob("out/*"))

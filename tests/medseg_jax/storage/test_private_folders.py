@@ -29,6 +29,7 @@ def root(tmp_path, monkeypatch):
 
 
 def test_a_cache_that_exists_becomes_private(root):
+    assert mode_of(cache.cache_root() / "entries") == 0o700
     assert mode_of(cache.claim("scans").parent) == mode_of(root) == 0o700
 
 
