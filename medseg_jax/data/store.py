@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 import functools
+import io
 import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 import numpy as np
@@ -17,24 +18,33 @@ from jaxtyping import Bool
 from PIL import Image
 from tensorflow_datasets.proto import tf_example_pb2
 
-from medseg_jax.data.batch import Arrays, Rows, stack
+from medseg_jax.data.batch import IGNORED, Arrays, Rows, stack
 from medseg_jax.data.case import Case, Sample
+from medseg_jax.data.checks.duplicates import SIDE, Miniature, miniature_of
 from medseg_jax.data.preprocessing import Preprocessing
 from medseg_jax.data.records import InMemory
 from medseg_jax.data.samples import digests_of, map_samples, picture_of
 from medseg_jax.data.tfds.builders import OfflineBuilder
+from medseg_jax.data.volumes import middles_of
 from medseg_jax.runtime import cluster
 from medseg_jax.runtime.console import track
 from medseg_jax.storage import cache
 from medseg_jax.storage.code import code_fingerprint, source_fingerprint
-from medseg_jax.storage.files import is_local
+from medseg_jax.storage.files import is_local, write_atomically
 from medseg_jax.storage.hashes import fingerprint
 
-_SPLIT = "cases"
+_SPLIT, _SUMMARIES = "cases", "summaries.npz"
 # Unpacking would be most of a read. Larger images go to slower models, and would fill the cache.
 _LARGEST_UNCOMPRESSED_BYTES = 2**20
 _LARGEST_KEPT_BYTES = 2**29
 _READING_CODE = source_fingerprint("medseg_jax.data"), PIL.__version__
+
+
+class Summary(NamedTuple):
+    """What splitting needs of every case, without reading its row. A volume has one miniature, its middle."""
+
+    has_truth: bool = True
+    miniature: Miniature | None = None
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -46,6 +56,7 @@ class Example:
     truth_digest: str
     store: "Store | Sequence[tuple[Arrays, PackedMask]]"
     row: int
+    summary: Summary = dataclasses.field(default=Summary(), compare=False)
 
     def read(self) -> tuple[Arrays, "PackedMask"]:
         """The model's inputs with the resized `mask`, and the truth at the image's own size."""
@@ -53,7 +64,7 @@ class Example:
 
     def has_truth(self) -> bool:
         """Whether anything is left of its mask at the model's size."""
-        return bool(self.read()[0]["mask"].any())
+        return self.summary.has_truth
 
     def picture(self) -> Image.Image:
         """The image at its own size, windowed to 8-bit RGB."""
@@ -68,9 +79,17 @@ class PackedMask:
     height: int
     width: int
     spacing: tuple[float, ...] | None = None
+    ignored_bits: bytes = b""
 
     def unpack(self) -> Bool[np.ndarray, "h w"]:
-        bits = np.frombuffer(zlib.decompress(self.bits), np.uint8)
+        return self._unpacked(self.bits)
+
+    def counted(self, prediction: Bool[np.ndarray, "h w"]) -> Bool[np.ndarray, "h w"]:
+        """Without the pixels that count for nothing, which the truth lacks already."""
+        return prediction & ~self._unpacked(self.ignored_bits) if self.ignored_bits else prediction
+
+    def _unpacked(self, packed: bytes) -> Bool[np.ndarray, "h w"]:
+        bits = np.frombuffer(zlib.decompress(packed), np.uint8)
         return np.unpackbits(bits, count=self.height * self.width).reshape(self.height, self.width).view(bool)
 
 
@@ -90,6 +109,7 @@ class Store:
                 cache.trim()
         builder.cases = ()  # TFDS never lets go of a builder.
         self._records, self._layout = builder.raw_records(_SPLIT, self), preprocessing.layout()
+        self.summaries = _decode_summaries((entry / _SUMMARIES).read_bytes())
         is_small = _fit_in_memory(len(self._records), preprocessing)
         self._kept: dict[int, tuple[Arrays, PackedMask]] | None = {} if is_small else None
 
@@ -114,17 +134,17 @@ class Store:
         }
         height, width = features["shape"].int64_list.value
         spacing = tuple(np.frombuffer(content("spacing"), np.float64).tolist())
-        return arrays, PackedMask(content("truth"), height, width, spacing or None)
+        return arrays, PackedMask(content("truth"), height, width, spacing or None, content("ignored"))
 
 
 class PreparedCases(OfflineBuilder, skip_registration=True):  # type: ignore[call-arg]
     """Prompts and splits stay outside, so changing them prepares nothing again."""
 
     name = "prepared_cases"
-    VERSION = tfds.core.Version("2.1.0")
+    VERSION = tfds.core.Version("2.2.0")
 
     def __init__(self, cases: Sequence[Case], preprocessing: Preprocessing, data_dir: epath.Path) -> None:
-        self.cases, self._preprocessing = cases, preprocessing
+        self.cases, self._preprocessing, self._entry = cases, preprocessing, data_dir
         super().__init__(data_dir)
 
     def writer_options(self) -> str:
@@ -137,23 +157,50 @@ class PreparedCases(OfflineBuilder, skip_registration=True):  # type: ignore[cal
             for name, (shape, dtype) in self._preprocessing.layout().items()
         }
         shape = tfds.features.Tensor(shape=(2,), dtype=np.int64)
-        return self.describe({"arrays": arrays, "truth": np.str_, "shape": shape, "spacing": np.str_})
+        texts = dict.fromkeys(("truth", "ignored", "spacing"), np.str_)
+        return self.describe({"arrays": arrays, "shape": shape, **texts})
 
     def _split_generators(self, dl_manager: tfds.download.DownloadManager) -> dict[str, Iterator]:
         return {_SPLIT: self._generate_examples()}
 
     def _generate_examples(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        for row, (arrays, truth) in enumerate(_prepare_each(self.cases, self._preprocessing)):
+        summaries = []
+        for row, (arrays, truth, summary) in enumerate(_prepare_each(self.cases, self._preprocessing)):
+            summaries.append(summary)
             shape, spacing = (truth.height, truth.width), np.array(truth.spacing or (), np.float64).tobytes()
-            yield row, {"arrays": arrays, "truth": truth.bits, "shape": shape, "spacing": spacing}
+            masks = {"truth": truth.bits, "ignored": truth.ignored_bits}
+            yield row, {"arrays": arrays, "shape": shape, "spacing": spacing, **masks}
+        write_atomically(self._entry / _SUMMARIES, _encode_summaries(summaries))
 
 
-def _prepare_each(cases: Sequence[Case], preprocessing: Preprocessing) -> Iterator[tuple[Arrays, PackedMask]]:
-    def prepare_one(_: Case, read: Callable[[], Sample]) -> tuple[Arrays, PackedMask]:
-        picture, truth, attribution, _ = read()
-        arrays = {**preprocessing.inputs(picture.image, attribution), "mask": preprocessing.target(truth)}
-        bits, (height, width) = zlib.compress(np.packbits(truth).tobytes()), truth.shape
-        return arrays, PackedMask(bits, height, width, picture.spacing)
+def _encode_summaries(summaries: Sequence[Summary]) -> bytes:
+    content, flags = io.BytesIO(), [(each.has_truth, each.miniature is not None) for each in summaries]
+    miniatures = [each.miniature for each in summaries if each.miniature is not None]
+    np.savez(content, flags=flags, miniatures=np.array(miniatures, np.uint8).reshape(-1, SIDE, SIDE))
+    return content.getvalue()
+
+
+def _decode_summaries(content: bytes) -> list[Summary]:
+    with np.load(io.BytesIO(content)) as arrays:
+        flags, miniatures = arrays["flags"].tolist(), iter(arrays["miniatures"])
+    return [Summary(has_truth, next(miniatures) if has_one else None) for has_truth, has_one in flags]
+
+
+def _prepare_each(
+    cases: Sequence[Case], preprocessing: Preprocessing
+) -> Iterator[tuple[Arrays, PackedMask, Summary]]:
+    middles = {id(cases[index]) for index in middles_of(cases)}
+
+    def prepare_one(case: Case, read: Callable[[], Sample]) -> tuple[Arrays, PackedMask, Summary]:
+        sample = read()
+        picture, truth, ignored = sample.picture, sample.truth, sample.ignored
+        mask = preprocessing.target(truth)
+        summary = Summary(bool(mask.any()), miniature_of(picture.image) if id(case) in middles else None)
+        if ignored is not None:
+            mask = np.where(preprocessing.target(ignored), IGNORED, mask)
+        arrays = {**preprocessing.inputs(picture.image, sample.attribution), "mask": mask}
+        bits, ignored_bits = (b"" if m is None else zlib.compress(np.packbits(m)) for m in (truth, ignored))
+        return arrays, PackedMask(bits, *truth.shape, picture.spacing, ignored_bits), summary
 
     return track(map_samples(prepare_one, cases), len(cases), "Preparing")
 
@@ -173,15 +220,17 @@ def prepare(cases: Sequence[Case], preprocessing: Preprocessing) -> list[Example
     A user's arrays stay off the disk if they fit in memory. A collective: every process must call it.
     """
     if all(isinstance(case.source, InMemory) for case in cases) and _fit_in_memory(len(cases), preprocessing):
-        rows, digests = list(_prepare_each(cases, preprocessing)), digests_of(cases)
-        return [Example(case, *digests[row], rows, row) for row, case in enumerate(cases)]
+        prepared, digests = list(_prepare_each(cases, preprocessing)), digests_of(cases)
+        rows = [(arrays, truth) for arrays, truth, _ in prepared]
+        return [Example(case, *digests[row], rows, row, prepared[row][2]) for row, case in enumerate(cases)]
     # The leader goes first. The others then find its result, unless each host has a cache of its own.
     digests = [(image, truth) for image, truth in cluster.from_leader(lambda: digests_of(cases))]
-    windows = [case.window for case in cases]
-    key = fingerprint(_READING_CODE, code_fingerprint(preprocessing, with_own_code=True), digests, windows)
+    views = [(case.window, case.ignore, bool(case.attribution)) for case in cases]
+    key = fingerprint(_READING_CODE, code_fingerprint(preprocessing, with_own_code=True), digests, views)
     open_store = functools.cache(lambda: Store(cache.claim(f"data-{key}"), cases, preprocessing))
     cluster.from_leader(lambda: len(open_store()))
-    return [Example(case, *digests[row], open_store(), row) for row, case in enumerate(cases)]
+    store = open_store()
+    return [Example(case, *digests[row], store, row, store.summaries[row]) for row, case in enumerate(cases)]
 
 
 def _fit_in_memory(count: int, preprocessing: Preprocessing) -> bool:

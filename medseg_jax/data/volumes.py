@@ -18,6 +18,11 @@ def volumes_of(cases: Sequence[Case]) -> list[range]:
     return [range(start, stop) for start, stop in itertools.pairwise([*starts, len(cases)])]
 
 
+def middles_of(cases: Sequence[Case]) -> list[int]:
+    """The index of each flat image, and of the slice by which each volume is compared with others."""
+    return [volume[(len(volume) - 1) // 2] for volume in volumes_of(cases)]
+
+
 def name_of(case: Case) -> str:
     """A slice goes by its volume's name."""
     return case.name if case.slice is None else case.name.removesuffix(f"#{case.slice}")

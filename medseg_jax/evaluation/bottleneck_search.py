@@ -5,7 +5,8 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from medseg_jax.config.recipes import with_folders
+from medseg_jax.config.recipes import READING_DATA, flatten, refuse_unused, with_folders
+from medseg_jax.data.batch import IGNORED
 from medseg_jax.data.folders import list_data
 from medseg_jax.data.splits import split_for_training
 from medseg_jax.data.store import prepare
@@ -16,11 +17,20 @@ from medseg_jax.models.vilmedsam.bottleneck import Bottleneck
 from medseg_jax.models.vilmedsam.letterbox import CLIP_SIDE, Letterbox, unpad_map
 from medseg_jax.runtime import cluster
 from medseg_jax.runtime.console import say, track
-from medseg_jax.storage.files import PathLike, absolute, write_csv
+from medseg_jax.storage.files import PathLike, absolute, as_csv
+from medseg_jax.storage.seals import Origin, require_replaceable, write_result
 
 _BETAS, _SIGMAS = (0.1, 1.0, 2.0), (0.1, 1.0, 2.0)
 _MAX_SEARCH_IMAGES = 50
 _COLUMNS = ("beta", "sigma", "layer", "soft_dice")
+_MODEL_KEYS = ("clip", "beta", "sigma", "layer", "attribution", "precision")
+_USED_KEYS = (
+    "seed",
+    *(f"model.{key}" for key in _MODEL_KEYS),
+    *READING_DATA,
+    "data.folders",
+    "data.validation_fraction",
+)
 
 
 def search_bottleneck(
@@ -30,8 +40,11 @@ def search_bottleneck(
     if len(folders) > 1 or len(texts) > 1:
         raise UserError("--search takes one data folder and at most one --text.")
     table_file = absolute(destination) / "search.csv"
-    if table_file.exists() and not table_file.read_bytes().startswith(",".join(_COLUMNS).encode()):
-        raise UserError(f"{table_file} exists and is not an earlier result. Choose another --out.")
+    refuse_unused(overrides, _USED_KEYS, "`attribute --search`")
+    origin = Origin.of(
+        "search", [str(absolute(f)) for f in folders], list(texts), sorted(flatten(overrides).items())
+    )
+    require_replaceable(table_file, origin)
     recipe = load_recipe("vilmedsam", {**overrides, **({"data.text": texts[0]} if texts else {})})
     recipe = with_folders(recipe, folders)
     ((_, cases),) = list_data(recipe.data)
@@ -60,18 +73,19 @@ def search_bottleneck(
     for example in track(share, len(share), "Searching"):
         arrays, truth = example.read()
         rows, columns = view.extent(truth.height, truth.width)
-        mask = arrays["mask"][:rows, :columns]
+        counted = arrays["mask"][:rows, :columns] != IGNORED
+        mask = arrays["mask"][:rows, :columns] * counted
         for bottleneck, dice in scores.items():
             square_map = attributor(
                 arrays["clip_image"], example.case.prompts[0], tuple(bottleneck._asdict().items())
             )
-            values = unpad_map(square_map, truth.height, truth.width, (columns, rows))
+            values = unpad_map(square_map, truth.height, truth.width, (columns, rows)) * counted
             dice.append(2 * float((values * mask).sum()) / float(values.sum() + mask.sum()))
 
     parts = zip(*cluster.gather(list(scores.values())), strict=True)
     means = (statistics.fmean(itertools.chain(*part)) for part in parts)
     table = sorted(((*b, mean) for b, mean in zip(scores, means, strict=True)), key=lambda row: -row[-1])
-    cluster.from_leader(lambda: write_csv(table_file, _COLUMNS, table))
+    cluster.from_leader(lambda: write_result(table_file, as_csv(_COLUMNS, table), origin))
     beta, sigma, layer, best = table[0]
     return (
         f"Best soft Dice: {best:.4f}\n"

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from medseg_jax.data.batch import Batch
+from medseg_jax.data.batch import IGNORED, Batch
 from medseg_jax.data.preprocessing import Preprocessing
-from medseg_jax.data.store import Example, first_prompts
+from medseg_jax.data.store import Example
 from medseg_jax.data.volumes import name_of, subject_of, volumes_of
 from medseg_jax.inference.predictor import Predictor, Request, collect, in_groups, request_for
 from medseg_jax.metrics.scores import Score, measure, summarise_fully
@@ -34,12 +34,23 @@ class _Masks(NamedTuple):
 
 
 def control_prompts(examples: Sequence[Example], seed: int) -> dict[str, list[str]]:
-    """Prompts that say nothing about their image. Shuffling gives each image or volume another's prompt."""
-    prompts, volumes = first_prompts(examples), volumes_of([example.case for example in examples])
-    cycle = np.random.default_rng(seed).permutation(len(volumes))
-    donor = dict(zip(cycle, np.roll(cycle, 1), strict=True))
-    shuffled = [prompts[volumes[donor[i]].start] for i, volume in enumerate(volumes) for _ in volume]
-    return {"empty": [""] * len(prompts), "shuffled": shuffled}
+    """Prompts that say nothing about their image.
+
+    Shuffling gives each image or volume another's prompt that is no wording of its own. Unless each can
+    have one, it is left out.
+    """
+    volumes, rng = volumes_of([example.case for example in examples]), np.random.default_rng(seed)
+    cases, controls = [examples[volume.start].case for volume in volumes], {"empty": [""] * len(examples)}
+    cycle, distinct = rng.permutation(len(cases)), sorted({case.prompt for case in cases})
+    donor, shuffled = dict(zip(cycle, np.roll(cycle, 1), strict=True)), []
+    for index, (case, volume) in enumerate(zip(cases, volumes, strict=True)):
+        own, prompt = set(map(str.casefold, case.prompts)), cases[donor[index]].prompt
+        if prompt.casefold() in own:
+            if not (others := [each for each in distinct if each.casefold() not in own]):
+                return controls
+            prompt = others[rng.integers(len(others))]
+        shuffled += [prompt] * len(volume)
+    return controls | {"shuffled": shuffled}
 
 
 class Scoring:
@@ -118,11 +129,12 @@ class Scoring:
         (request, logits), preprocessing = result, self._predictor.model.preprocessing
         target, truth, slices = request.tag
         if self._resolution == "model":
+            counted = target != IGNORED
             spacing = truth.spacing and _scaled(truth.spacing, truth.height, truth.width, preprocessing)
-            masks = [_Masks(each > 0, target > 0, spacing) for each in logits]
+            masks = [_Masks((each > 0) & counted, (target > 0) & counted, spacing) for each in logits]
         else:
             whole, restored = truth.unpack(), self._predictor.restore(request, logits)
-            masks = [_Masks(each > 0, whole, truth.spacing) for each in restored]
+            masks = [_Masks(truth.counted(each > 0), whole, truth.spacing) for each in restored]
         return masks if slices > 1 else [_measure([each], self._tolerance) for each in masks]
 
 

@@ -173,7 +173,7 @@ class Segmenter:
         from medseg_jax.inference.feeding import feed  # TFDS and Grain take a second to import.
 
         recipe = override(self.recipe, {"train.batch_size": batch_size} if batch_size is not None else {})
-        batches, self._seen_in_batches = feed(
+        batches, self._seen_in_batches, _ = feed(
             self.model, recipe, data, split, epochs, self._seen_in_batches, self._shuffles
         )
         return batches

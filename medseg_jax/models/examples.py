@@ -1,16 +1,22 @@
 """Where a model meets a data set: its prompts are checked, and its images prepared and split."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from medseg_jax.config.settings import Recipe
-from medseg_jax.data.case import Case, shared_patients
+from medseg_jax.data.case import Case
 from medseg_jax.data.folders import Listing
-from medseg_jax.data.formats.split_names import SPLITS
-from medseg_jax.data.splits import Splits, as_seen, choose_splits, require_targets
+from medseg_jax.data.memory import Seen
+from medseg_jax.data.splits import (
+    Splits,
+    joined,
+    require_targets,
+    require_validation_targets,
+    split_together,
+    with_shots,
+)
 from medseg_jax.data.store import Example, first_prompts, prepare, rows_of
 from medseg_jax.errors import UserError
 from medseg_jax.models.model import Model
-from medseg_jax.runtime.console import say
 
 
 def require_prompts(cases: Sequence[Case], model: Model) -> None:
@@ -32,23 +38,27 @@ def load_frozen_parts(model: Model, examples: Sequence[Example]) -> None:
     model.batch(rows_of(examples[:1], first_prompts(examples[:1])))
 
 
-def training_splits(
-    model: Model, recipe: Recipe, listings: Sequence[Listing], seen: Mapping[str, Sequence[str]] | None
-) -> Splits:
-    """Of all the data sets together. `seen` has the images that the model has met. A collective."""
+def prepare_for_training(model: Model, recipe: Recipe, listings: Sequence[Listing]) -> list[list[Example]]:
+    """Each data set's examples. A collective."""
     usable = [case for _, cases in listings for case in cases if case.split != "test"]
     require_prompts(usable, model)
     if not recipe.data.shots:  # A missing CLIP or an overlong prompt need not wait for the images.
         prepare_prompts_of(usable, model)
-    splits: Splits = {name: [] for name in SPLITS}
-    for name, cases in listings:
-        # Published splits must stay usable as they are.
-        if shared := list(shared_patients(cases)):
-            say(f"Scores will be too high. {shared[0]} `medseg data check` lists all {len(shared)}.")
-        examples = prepare(cases, model.preprocessing)
-        own = choose_splits(name, examples, recipe.data, recipe.seed, as_seen(seen) if seen else None)
-        if len(listings) == 1 or cases[0].label:  # One folder among several may be of normal images.
-            require_targets(name, own["train"], recipe.seed)
-        for split, part in own.items():
-            splits[split] += part
+    return [prepare(cases, model.preprocessing) for _, cases in listings]
+
+
+def training_splits(
+    recipe: Recipe, names: Sequence[str], data_sets: Sequence[Sequence[Example]], seen: Seen
+) -> Splits:
+    """Of all the data sets together, for a model that has `seen` some images before. A collective."""
+    parts = split_together(data_sets, recipe.data.validation_fraction, recipe.seed, seen)
+    for name, examples, part in zip(names, data_sets, parts, strict=True):
+        require_validation_targets(name, part)
+        part |= with_shots(name, part, recipe.data.shots, recipe.seed)
+        if len(names) == 1 or examples[0].case.label:  # One folder among several may be of normal images.
+            require_targets(name, part["train"], recipe.seed)
+    splits, together = joined(parts), " and ".join(names)
+    require_targets(together, splits["train"], recipe.seed)
+    if not any(map(Example.has_truth, splits["val"])):
+        require_validation_targets(together, splits)
     return splits

@@ -13,14 +13,19 @@ from medseg_jax.config.recipes import with_folders
 from medseg_jax.config.settings import DataSettings, Folder, Recipe
 from medseg_jax.data.case import Case
 from medseg_jax.data.layouts import read_cases
+from medseg_jax.data.lookup import children
+from medseg_jax.data.patients import Patient
 from medseg_jax.data.splits import split_for_training
 from medseg_jax.data.store import Example
 from medseg_jax.errors import UserError
+from medseg_jax.runtime import cluster
 from medseg_jax.storage import cache
-from medseg_jax.storage.files import absolute, write_atomically
+from medseg_jax.storage.files import absolute, read_versioned_json, write_atomically
 from medseg_jax.storage.hashes import fingerprint
 from medseg_jax.studies.definition import Published
 from medseg_jax.studies.recognition import recognise
+from medseg_jax.training.run import FORMAT_VERSION
+from medseg_jax.training.stored_splits import place_of_example, read_splits
 
 _TEST_FRACTION, _TEST_SEED = 0.2, 0
 
@@ -51,14 +56,22 @@ class Dataset:
         if not self.relisted:
             return self.folder.model_dump()
         cases = [example.case for example in self.examples]
-        rows = [(c.image, mask, c.prompt, c.split, c.patient) for c in cases for mask in c.masks]
+        header, labels = ["image", "mask", "text", "split", "patient"], {case.label for case in cases}
+        rows = [(c.image, m, c.prompt, c.split, _written_patient(c), c.label) for c in cases for m in c.masks]
+        header += ["mask_value"] * (len(labels) > 1)
         text = io.StringIO()
         # Not `write_csv`, whose guard against formulas would change prompts. No person opens this file.
-        csv.writer(text).writerows([("image", "mask", "text", "split", "patient"), *dict.fromkeys(rows)])
+        csv.writer(text).writerows([header, *dict.fromkeys(row[: len(header)] for row in rows)])
         stem = re.sub(r"\W+", "-", self.name)
         table = cache.claim(f"table-{fingerprint(text.getvalue())}") / f"{stem}.csv"
         write_atomically(table, text.getvalue())
-        return self.folder.model_dump() | {"path": str(table), "prompts": "full", "label": cases[0].label}
+        label = labels.pop() if len(labels) == 1 else None
+        return self.folder.model_dump() | {"path": str(table), "prompts": "full", "label": label}
+
+
+def _written_patient(case: Case) -> str | None:
+    """A DICOM patient's name is not their ID, which is read from the file again."""
+    return case.patient if case.patient and Patient(case.patient) == case.patient else None
 
 
 def name_folders(
@@ -92,15 +105,16 @@ def name_folders(
     return {name: folders[name] for name in order}
 
 
-def with_test_split(dataset: Dataset, settings: DataSettings) -> Dataset:
-    """Where there is none, a fifth of train, by patient, and the same for every row and seed."""
+def with_test_split(dataset: Dataset, settings: DataSettings, runs: epath.Path) -> Dataset:
+    """Where there is none, that of the study's `runs`, or else a fifth of train for every row and seed."""
     examples = dataset.examples
     if dataset.part("test") and all(example.case.split for example in examples):
         return dataset
     drawn = set()
     if not dataset.part("test"):
         pool = [example for example in examples if example.case.split != "val"]
-        drawn = {example.row for example in split_for_training(pool, _TEST_FRACTION, _TEST_SEED)["val"]}
+        drawn = set(cluster.from_leader(lambda: _stored_test_rows(examples, runs)))
+        drawn = drawn or {e.row for e in split_for_training(pool, _TEST_FRACTION, _TEST_SEED)["val"]}
         if not drawn:
             raise UserError(
                 f"{dataset.folder.path} has no test split, and too few training images or patients to "
@@ -108,6 +122,21 @@ def with_test_split(dataset: Dataset, settings: DataSettings) -> Dataset:
             )
     examples = [_changed(e, split="test" if e.row in drawn else e.case.split or "train") for e in examples]
     return _relisted(dataset, examples, settings, "It has no test split. Give it a table with a split column")
+
+
+def _stored_test_rows(examples: Sequence[Example], runs: epath.Path) -> list[int]:
+    """From a run that lists all these examples, or would but for its shots."""
+    places = {example.row: place_of_example(example) for example in examples}
+    for run in children(runs):
+        stored = read_splits(run)
+        rows = [row for row, place in places.items() if stored.get(place) == "test"]
+        if rows and (stored.keys() >= set(places.values()) or _has_shots(run)):
+            return rows
+    return []
+
+
+def _has_shots(run: epath.Path) -> bool:
+    return bool(read_versioned_json(run / "run.json", FORMAT_VERSION)["recipe"]["data"]["shots"])
 
 
 def with_prompts(dataset: Dataset, prompts: Mapping[epath.Path, Sequence[str]]) -> Dataset:
@@ -123,7 +152,7 @@ def _changed(example: Example, **changes: Any) -> Example:
 
 def _relisted(dataset: Dataset, examples: Sequence[Example], settings: DataSettings, remedy: str) -> Dataset:
     def essence(case: Case) -> tuple[object, ...]:
-        return case.image, case.masks, case.slice, case.prompts, case.split
+        return case.image, case.masks, case.slice, case.prompts, case.split, case.label
 
     dataset = dataclasses.replace(dataset, examples=examples, relisted=True)
     refusal = UserError(f"The study cannot list {dataset.folder.path} as a table. {remedy}.")

@@ -9,36 +9,25 @@ import functools
 import gc
 from collections.abc import Mapping, Sequence
 
+from etils import epath
+
 from medseg_jax.config.recipes import override
 from medseg_jax.config.settings import DataSettings, Folder, Recipe
 from medseg_jax.data.layouts import read_cases
 from medseg_jax.data.preprocessing import Preprocessing
 from medseg_jax.data.prompt_table import prompts_from_table
-from medseg_jax.data.splits import choose_splits, require_targets
 from medseg_jax.data.store import first_prompts, prepare
 from medseg_jax.errors import UserError, suggest
 from medseg_jax.models.examples import load_frozen_parts, require_prompts
 from medseg_jax.models.model import Model
 from medseg_jax.models.registry import build_model, measure_model
-from medseg_jax.runtime import devices
 from medseg_jax.storage.code import code_fingerprint
 from medseg_jax.storage.files import absolute
 from medseg_jax.storage.hashes import fingerprint
 from medseg_jax.studies.datasets import Dataset, with_prompts, with_test_split
 from medseg_jax.studies.definition import Row
-from medseg_jax.studies.settings import Settings, shaping_settings
-from medseg_jax.training.parts import Parts
-from medseg_jax.training.trainer import accumulation_steps
-
-
-@dataclasses.dataclass(frozen=True)
-class Training:
-    """`recipe` has neither its data nor its `start` yet."""
-
-    name: str
-    recipe: Recipe
-    datasets: Sequence[Dataset]
-    start: "Training | None" = None
+from medseg_jax.studies.settings import Settings
+from medseg_jax.studies.trainings import Training, plan_training
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +59,12 @@ class Line:
 
 class Planner:
     def __init__(
-        self, settings: Settings, folders: Mapping[str, Folder], only: Sequence[str], prompts: str | None
+        self,
+        settings: Settings,
+        folders: Mapping[str, Folder],
+        only: Sequence[str],
+        prompts: str | None,
+        runs: epath.Path,
     ) -> None:
         self.settings, self.study, self.folders, self.prompts = settings, settings.study, folders, prompts
         self.targets = [
@@ -78,6 +72,7 @@ class Planner:
         ]
         self._datasets: dict[tuple[str, DataSettings, str], Dataset] = {}
         self._held: Model | None = None
+        self._runs = runs
         if unknown := [name for name in only if name not in folders]:
             raise UserError(
                 f"--only {unknown[0]} is not one of the data sets. {suggest(unknown[0], folders)}"
@@ -130,10 +125,12 @@ class Planner:
             word = first_prompts(target.part("test"))[0] if row.long_prompts else None
             cells = []
             for seed in self.study.seeds:
-                training = _training(override(recipe, {"seed": seed}), sources, bases, row.share)
+                training = plan_training(
+                    override(recipe, {"seed": seed}), sources, bases, self._runs, row.share
+                )
                 if row.adapt:
                     adaptation = override(self.settings.adaptation(row), {"seed": seed})
-                    training = _training(adaptation, [target], bases, start=training)
+                    training = plan_training(adaptation, [target], bases, self._runs, start=training)
                 cells.append(Cell(training, shown, word))
             found = [*departures, *self._data_departures(target, sources)]
             lines.append(Line(row, target.name, cells, costs, found))
@@ -164,7 +161,7 @@ class Planner:
         folder, key = self.folders[name], (name, data, code_fingerprint(preprocessing, with_own_code=True))
         if key not in self._datasets:
             examples = prepare(read_cases(folder, data), preprocessing)
-            self._datasets[key] = with_test_split(Dataset(name, folder, examples), data)
+            self._datasets[key] = with_test_split(Dataset(name, folder, examples), data, self._runs)
         return self._datasets[key]
 
     def _with_long_prompts(self, datasets: Sequence[Dataset]) -> list[Dataset]:
@@ -232,29 +229,3 @@ def _require_unseen(target: Dataset, sources: Sequence[Dataset]) -> None:
                 f"{twin.case.image} of {source.name} is also {images[twin.image_digest]} of {target.name}, "
                 "which must stay unseen. Remove it from one of them."
             )
-
-
-def _training(
-    recipe: Recipe,
-    datasets: Sequence[Dataset],
-    bases: Mapping[str, str],
-    share: float = 1,
-    start: Training | None = None,
-) -> Training:
-    accumulation_steps(recipe.train, devices.data_mesh().size)
-    for dataset in datasets:
-        path, seed = dataset.folder.path, recipe.seed
-        if share < 1:
-            whole = choose_splits(path, dataset.examples, recipe.data, seed)["train"]
-            recipe = override(
-                recipe, {"data.shots": max(1, round(share * len({e.image_digest for e in whole})))}
-            )
-        if not (examples := choose_splits(path, dataset.examples, recipe.data, seed)["train"]):
-            raise UserError(f"{path} has no training images. Mark some as train.")
-        require_targets(path, examples, seed)
-
-    data = [dataset.identity("train", "val") for dataset in datasets]
-    key = fingerprint(
-        shaping_settings(recipe, bases), data, start and start.name, *sorted(Parts.of(recipe).code.items())
-    )
-    return Training(f"{recipe.model.family}-seed{recipe.seed}-{key[:16]}", recipe, datasets, start)

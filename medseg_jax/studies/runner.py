@@ -18,9 +18,10 @@ from medseg_jax.runtime import cluster
 from medseg_jax.runtime.console import say
 from medseg_jax.storage.files import PathLike, absolute, read_versioned_json, write_json
 from medseg_jax.studies.datasets import name_folders
-from medseg_jax.studies.plan import Cell, Planner, Training
+from medseg_jax.studies.plan import Cell, Planner
 from medseg_jax.studies.settings import Settings
 from medseg_jax.studies.table import METRICS, Result, Table
+from medseg_jax.studies.trainings import Training
 from medseg_jax.training.run import Run
 from medseg_jax.training.train import train
 
@@ -46,7 +47,7 @@ def run_study(source: str, out: PathLike, order: Order) -> Table:
     folder, settings = absolute(out), Settings.of(source, order.overrides)
     cluster.from_leader(lambda: _check_folder(folder))
     folders = name_folders(order.data, settings.base, settings.study.datasets)
-    planner = Planner(settings, folders, order.only, order.prompts)
+    planner = Planner(settings, folders, order.only, order.prompts, folder / "runs")
     for name, each in folders.items():
         say(f"{name}: {each.path}")
     say("Checking the data, and each row's model.")

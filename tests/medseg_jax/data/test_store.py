@@ -20,8 +20,9 @@ from medseg_jax.data.augmentation import zoom
 from medseg_jax.data.batch import stack
 from medseg_jax.data.case import Case
 from medseg_jax.data.loader import plan_batches, read_batches
+from medseg_jax.data.overlap import Overlap
 from medseg_jax.data.preprocessing import Stretch
-from medseg_jax.data.splits import split_for_evaluation, split_for_training
+from medseg_jax.data.splits import split_for_training
 from medseg_jax.models.vilmedsam.letterbox import Letterbox
 from medseg_jax.storage import cache
 
@@ -128,7 +129,8 @@ def test_the_validation_share_never_splits_a_patient_or_an_image(rows, seed):
             sides[example.case.patient or example.image_digest].add(name)
     assert all(len(names) == 1 for names in sides.values())
     seen = {name: {example.image_digest for example in part} for name, part in splits.items()}
-    assert split_for_evaluation(examples, seen) == splits
+    overlap = Overlap(examples, seen)
+    assert all(overlap.split_of(example.row) == name for name, part in splits.items() for example in part)
     # A model that goes on from this one is validated on nothing that this one trained on.
     assert (
         not {e.image_digest for e in split_for_training(examples, 0.1, seed + 1, seen)["val"]} & seen["train"]
@@ -140,7 +142,8 @@ def test_other_images_of_a_trained_patient_are_never_test_and_a_huge_patient_is_
     examples = [
         store.Example(Case("", None, (), patient=p), str(i), "", [], i) for i, p in enumerate(patients)
     ]
-    assert len(split_for_evaluation(examples, {"train": {"0"}, "val": set()})["test"]) == 20
+    overlap = Overlap(examples, {"train": {"0"}, "val": set()})
+    assert list(map(overlap.split_of, range(100))) == ["train"] * 80 + ["test"] * 20
     assert {len(split_for_training(examples, 0.1, seed)["val"]) for seed in range(8)} == {10}
 
 
