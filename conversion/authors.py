@@ -84,7 +84,7 @@ def read_authors_decoder(path: Path) -> Tensors:
 
 def is_authors_checkpoint(path: Path) -> bool:
     known, unknown = DECODER.coverage(read_authors_decoder(path))
-    return known > unknown
+    return known > len(unknown)
 
 
 def authors_tensors(

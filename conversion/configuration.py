@@ -83,7 +83,7 @@ def infer_config(
             settings |= timm_settings(stated)
     if strange := [key for key in chosen if key not in settings]:
         raise ConversionError(f"{strange[0]} is not a setting of {file}. Choose from {', '.join(settings)}.")
-    settings |= {key: _parse(value) for key, value in chosen.items()}
+    settings |= {key: parse_setting(value) for key, value in chosen.items()}
 
     if unknown := [f"--set {key}=... ({v.hint})" for key, v in settings.items() if isinstance(v, Unknown)]:
         raise ConversionError(
@@ -93,7 +93,7 @@ def infer_config(
     return {"model_type": found.model_type, **unflatten_dict(settings, sep=".")}
 
 
-def _parse(value: Any) -> Any:
+def parse_setting(value: Any) -> Any:
     """Text from a command line as a number, a boolean or a list, where it is one."""
     if not isinstance(value, str):
         return value

@@ -16,7 +16,7 @@ def read_json(path: Readable, newest_version: int | None = None) -> dict[str, An
     """With a `newest_version`, the file must state that one or an earlier one."""
     try:
         content = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ConversionError(f"{path} is not valid JSON ({error}). Fetch it again.") from error
     if not isinstance(content, dict):
         raise ConversionError(f"{path} holds no settings. Fetch it again.")

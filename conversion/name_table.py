@@ -115,7 +115,13 @@ class NameTable:
                 raise ConversionError(
                     f"{source} holds {name} as {pieces.dtype}. Give weights that are not quantised."
                 )
-            yield from ((part.path, part.to_flax(piece)) for part, piece in zip(parts, pieces, strict=True))
+            for part, piece in zip(parts, pieces, strict=True):
+                if not np.isfinite(values := part.to_flax(piece)).all():
+                    raise ConversionError(
+                        f"{source} has NaN or infinite values in {name}. Give a checkpoint from before its "
+                        "training diverged, or fetch it again."
+                    )
+                yield part.path, values
 
     def spelling(self, name: str) -> str:
         for alias, own in self.aliases.items():
@@ -130,12 +136,13 @@ class NameTable:
             )
         return renamed
 
-    def coverage(self, names: Iterable[str]) -> tuple[int, int]:
-        """How many of `names` the rules know, and how many are neither known nor dropped."""
+    def coverage(self, names: Iterable[str]) -> tuple[int, list[str]]:
+        """How many of `names` the rules know, and those that are neither known nor dropped."""
         rules = "|".join(r"\d+".join(map(re.escape, rule.torch.split("#"))) for rule in self.rules)
         kept = [name for name in map(self.spelling, names) if not self._drops(name)]
-        known = sum(map(bool, map(re.compile(rf"({rules})(\.|$)").match, kept)))
-        return known, len(kept) - known
+        is_known = re.compile(rf"({rules})(\.|$)").match
+        unknown = [name for name in kept if not is_known(name)]
+        return len(kept) - len(unknown), unknown
 
     def torch_name(self, path: str) -> str:
         return self._match(path)[1]

@@ -11,15 +11,19 @@ from conversion.sources import Repository, fetch
 
 
 def load_pretrained(
-    source: str | os.PathLike[str], revision: str | None = None, settings: Mapping[str, Any] | None = None
+    source: str | os.PathLike[str],
+    revision: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+    prefix: str | None = None,
 ) -> tuple[nn.Module, dict[str, Any]]:
     """The module and variables of a model, given its hub name, its folder or its weights file.
 
     Parameters are float32 NumPy arrays. Every one is filled from the file, and every tensor in the file
     is used, except for task heads, SAM's own decoder and constant buffers; otherwise this raises
-    `ConversionError`. `settings` has what shapes cannot tell of a file without a `config.json`.
+    `ConversionError`. `settings` has what shapes cannot tell of a file without a `config.json`, and
+    `prefix` chooses an encoder inside a larger model.
     """
-    return load_repository(fetch(source, revision), settings)
+    return load_repository(fetch(source, revision, part=bool(prefix)), settings, prefix)
 
 
 def build_module(repository: Repository) -> nn.Module:
@@ -27,7 +31,7 @@ def build_module(repository: Repository) -> nn.Module:
 
 
 def load_repository(
-    repository: Repository, settings: Mapping[str, Any] | None = None
+    repository: Repository, settings: Mapping[str, Any] | None = None, prefix: str | None = None
 ) -> tuple[nn.Module, dict[str, Any]]:
-    checkpoint = open_checkpoint(repository, settings)
+    checkpoint = open_checkpoint(repository, settings, prefix)
     return checkpoint.module, {"params": checkpoint.params()}

@@ -14,6 +14,7 @@ from conversion.tensor_files import shards_of
 
 OPEN_CLIP_CONFIG, PREPROCESSOR = "open_clip_config.json", "preprocessor_config.json"
 CONVERTED_DESCRIPTION, CONVERTED_WEIGHTS = "conversion.json", "flax_model.safetensors"
+ADAPTER_CONFIG, _ADAPTERS = "adapter_config.json", ["adapter_model.safetensors", "adapter_model.bin"]
 VOCABULARIES = ["tokenizer.json", "vocab.txt", "vocab.json"]
 TOKENIZER_FILES = [
     *VOCABULARIES,
@@ -50,12 +51,13 @@ class DownloadError(ConversionError):
 class Repository:
     """A local folder in the Hugging Face layout. `revision` is its commit, if it came from the hub.
 
-    `file` is the weights file in it, if the user named one.
+    `file` is the weights file in it, if the user named one. Unless `adapted`, its adapter is ignored.
     """
 
     folder: Path
     revision: str | None = None
     file: Path | None = None
+    adapted: bool = True
 
     @property
     def path(self) -> Path:
@@ -78,10 +80,35 @@ class Repository:
         return {f"image_{name}": stated[name] for name in ("mean", "std") if name in stated}
 
     def weights(self) -> Path:
-        if (found := self.file or _complete_weights(self.folder)) is None:
+        found = self.file or _complete_weights(self.folder)
+        if self.file and self.file.name in _ADAPTERS:
+            found = _complete_weights(self.folder)
+        if found is None and any((self.folder / name).is_file() for name in _ADAPTERS):
+            raise ConversionError(
+                f"{self.folder} holds a PEFT adapter without its base. Put the base's weights and "
+                "config.json beside it. If they are there under another name, give that file."
+            )
+        if found is None:
             raise ConversionError(
                 f"{self.folder} has neither model.safetensors nor pytorch_model.bin, nor all their shards. "
                 "If its weights have another name, give that file."
+            )
+        return found
+
+    def adapter(self) -> Path | None:
+        """The weights of the PEFT adapter that lies beside the model's."""
+        if not self.adapted:
+            return None
+        found = next((self.folder / name for name in _ADAPTERS if (self.folder / name).is_file()), None)
+        if found is None and (self.folder / ADAPTER_CONFIG).is_file():
+            raise ConversionError(
+                f"{self.folder} has an {ADAPTER_CONFIG}, but no {' or '.join(_ADAPTERS)}. Put the adapter's "
+                "weights there or, if the model has them merged, move that file away."
+            )
+        if found and _complete_weights(self.folder) not in (None, self.weights()):
+            raise ConversionError(
+                f"{found} may or may not be merged into {self.weights()} already. Give that file a folder of "
+                "its own, with the adapter if it needs it."
             )
         return found
 
@@ -100,10 +127,13 @@ def _complete_weights(folder: Path) -> Path | None:
     return None
 
 
-def fetch(source: str | os.PathLike[str], revision: str | None = None, *, weights: bool = True) -> Repository:
+def fetch(
+    source: str | os.PathLike[str], revision: str | None = None, *, weights: bool = True, part: bool = False
+) -> Repository:
     """The folder or file that `source` names, or else that hub model, downloaded unless it is cached.
 
-    No weights are downloaded for a model whose settings show that it would not load.
+    No weights are downloaded for a model whose settings show that it would not load, unless only a `part` of
+    it is wanted.
     """
     name, path = os.fspath(source), Path(source).expanduser()
     if path.is_dir():
@@ -112,7 +142,7 @@ def fetch(source: str | os.PathLike[str], revision: str | None = None, *, weight
         # In the hub's cache the file is a link, and its descriptions lie beside the link.
         folder = path.parent.resolve()
         return Repository(folder, file=folder / path.name)
-    if name.endswith(_WEIGHT_SUFFIXES) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+    if not _is_hub_name(name):
         raise ConversionError(f"The model folder or file {name} does not exist.")
     if not weights or not _cached(name, revision, _complete_weights):
         folder = _download(name, revision, [_DESCRIPTIONS], _config_file)
@@ -120,11 +150,32 @@ def fetch(source: str | os.PathLike[str], revision: str | None = None, *, weight
         # Without a `model_type`, as in `timm`'s repositories, only the weights tell the architecture.
         if not weights and "model_type" in described.config():
             return described
-        if file := described.config_file():
+        if not part and (file := described.config_file()):
             refuse_unsupported(described.config(), file)
-    attempts = [[*_DESCRIPTIONS, pattern] for pattern in _WEIGHTS.values()]
+    attempts = [[*_DESCRIPTIONS, ADAPTER_CONFIG, *_ADAPTERS, pattern] for pattern in _WEIGHTS.values()]
     folder = _download(name, revision, attempts, _complete_weights)
     return Repository(folder, revision=folder.name)
+
+
+def fetch_tokenizer(source: str | os.PathLike[str]) -> Path:
+    """The folder that `source` names or lies in, or else that hub model's, with its tokenizer alone."""
+    name, path = os.fspath(source), Path(source).expanduser()
+    if path.is_file() and path.name not in TOKENIZER_FILES:
+        raise ConversionError(f"{name} is none of {', '.join(VOCABULARIES)}. Give it its usual name.")
+    if path.exists():
+        return path if path.is_dir() else path.parent
+    if not _is_hub_name(name):
+        raise ConversionError(f"The tokenizer's folder or file {name} does not exist.")
+    return _download(name, None, [[*_CONFIGS, *TOKENIZER_FILES]], has_tokenizer)
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in VOCABULARIES)
+
+
+def _is_hub_name(name: str) -> bool:
+    is_file = name.endswith((*_WEIGHT_SUFFIXES, *TOKENIZER_FILES))
+    return not is_file and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) is not None
 
 
 def _cached(name: str, revision: str | None, suffices: Callable[[Path], object]) -> Path | None:

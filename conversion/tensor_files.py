@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, which safetensors looks up by name)
 import numpy as np
@@ -42,7 +42,16 @@ class _Unread:
             raise ConversionError(f"{self.name} in {self.path} cannot be read ({error}).") from error
 
 
-Tensors = Mapping[str, np.ndarray | _Unread]
+class Tensor(Protocol):
+    """An array, or what `np.asarray` makes one of."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __array__(self) -> np.ndarray: ...
+
+
+Tensors = Mapping[str, Tensor]
 
 
 def read_tensors(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
@@ -77,7 +86,7 @@ def open_tensors(path: Path) -> Tensors:
 
 
 def _open_shards(index: Path) -> Tensors:
-    tensors: dict[str, np.ndarray | _Unread] = {}
+    tensors: dict[str, Tensor] = {}
     for shard in map(open_tensors, shards_of(index)):
         if twice := sorted(tensors.keys() & shard.keys()):
             raise ConversionError(f"Two of the shards in {index} hold {twice[0]}. Fetch them all again.")

@@ -9,14 +9,10 @@ from tokenizers import Tokenizer
 
 from conversion.errors import ConversionError
 from conversion.json_files import read_json
-from conversion.sources import TOKENIZER_FILES, VOCABULARIES
+from conversion.sources import TOKENIZER_FILES, has_tokenizer
 
 # Published encoders have spare embeddings, PubMedBERT as many as 5%.
 _LEAST_SHARE_OF_VOCABULARY = 0.9
-
-
-def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in VOCABULARIES)
 
 
 def read_tokenizer(folder: Path, source: object = None) -> Tokenizer:
@@ -31,10 +27,13 @@ def read_tokenizer(folder: Path, source: object = None) -> Tokenizer:
             f"{source} has no tokenizer.json, vocab.txt or vocab.json. Copy its tokenizer there."
         )
     check_tokenizer_files(folder)
+    options = _own_casing(folder)
     import transformers  # Slow to import, and saved models do without it.
 
     try:
-        loaded = transformers.AutoTokenizer.from_pretrained(os.fspath(folder), trust_remote_code=False)
+        loaded = transformers.AutoTokenizer.from_pretrained(
+            os.fspath(folder), trust_remote_code=False, **options
+        )
         tokenizer = loaded.backend_tokenizer
         tokenizer.no_truncation()
         tokenizer.no_padding()
@@ -45,6 +44,15 @@ def read_tokenizer(folder: Path, source: object = None) -> Tokenizer:
             f"The tokenizer in {source} cannot be read ({reason}). Fetch it again."
         ) from error
     return tokenizer
+
+
+def _own_casing(folder: Path) -> dict[str, bool]:
+    """Unless a tokenizer_config.json says otherwise, `transformers` would lower a cased BERT's text."""
+    if (folder / "tokenizer_config.json").is_file() or not (folder / "tokenizer.json").is_file():
+        return {}
+    normaliser = read_json(folder / "tokenizer.json").get("normalizer")
+    is_cased = isinstance(normaliser, dict) and normaliser.get("lowercase") is False
+    return {"do_lower_case": False} if is_cased else {}
 
 
 def check_tokenizer_files(folder: Path) -> None:

@@ -1,11 +1,9 @@
 """A reader for what `torch.save` writes, in its zip and its legacy format.
 
-A pickle can name any function and have it called. Here, each name that a checkpoint needs resolves to an
-inert stand-in and every other name is refused, so nothing from the file runs. Tensors are read-only views
-of the mapped file.
+A pickle can name any function and have it called. Here, each name resolves to an inert stand-in, so nothing
+from the file runs. Tensors are read-only views of the mapped file.
 """
 
-import collections
 import io
 import math
 import mmap
@@ -13,14 +11,14 @@ import pickle
 import pickletools
 import struct
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from conversion.errors import ConversionError
+from conversion.stand_ins import Storage, StoredTensor, stand_in, tensors_in
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _ZIP_MAGIC = b"PK\x03\x04"
@@ -30,73 +28,25 @@ _MAX_BROADCAST_ELEMENTS = 2**24
 # tuples, a tensor costs about a hundred such visits.
 _MAX_TUPLE_VISITS = 10**7
 _MUTATIONS = {"APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS", "BUILD"}
-_STORAGE_TYPES: dict[str, Any] = {
-    "DoubleStorage": np.float64,
-    "FloatStorage": np.float32,
-    "HalfStorage": np.float16,
-    "BFloat16Storage": ml_dtypes.bfloat16,
-    "LongStorage": np.int64,
-    "IntStorage": np.int32,
-    "ShortStorage": np.int16,
-    "CharStorage": np.int8,
-    "ByteStorage": np.uint8,
-    "BoolStorage": np.bool_,
-}
-
-
-_Key = str | int
-
-
-class _Storage(NamedTuple):
-    key: str
-    kind: str
-    size: int
-
-    @property
-    def dtype(self) -> np.dtype:
-        return np.dtype(_STORAGE_TYPES[self.kind])
-
-
-class _Tensor(NamedTuple):
-    storage: _Storage
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
 
 
 class _Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes) -> None:
-        super().__init__(io.BytesIO(data))
-        self.storages: dict[str, _Storage] = {}
+        super().__init__(io.BytesIO(data), errors="replace")  # Python 2 wrote NumPy's bytes as text.
+        self.storages: dict[str, Storage] = {}
 
     def find_class(self, module: str, name: str) -> Any:
-        # A pickle can set attributes on what it names, so each stand-in is a new object. None may hash
-        # a list's items or make a tuple of them, since `_screen` does not follow what lists hold.
-        match module, name:
-            case "collections", "OrderedDict":
-                return lambda items=(): collections.OrderedDict(
-                    (k, v) for k, v in items if isinstance(k, _Key)
-                )
-            case "torch", "Size":
-                return lambda sizes: list(sizes)
-            case "torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2":
-                return lambda storage, offset, shape, strides, *_: _Tensor(storage, offset, shape, strides)
-            case "torch._utils", "_rebuild_parameter":
-                return lambda tensor, *_: tensor
-            case "torch", _ if name in _STORAGE_TYPES:
-                return name
-        raise ConversionError(
-            f"it asks to run {f'{module}.{name}'[:100]!r}, and only tensors and plain containers are "
-            "admitted. If you trust it, load it in PyTorch and save its state_dict alone"
-        )
+        return stand_in(module, name)
 
-    def persistent_load(self, pid: Any) -> _Storage:
+    def persistent_load(self, pid: Any) -> Any:
+        if pid[0] == "module":  # The legacy format stores a module's class with its source code.
+            return pid[1]
         _, kind, key, _, size, *view = pid
         if any(view):
             raise ConversionError("it holds storage views, which PyTorch stopped writing in version 0.4")
         if (type(kind), type(key), type(size)) != (str, str, int):
             raise ValueError("a storage has an impossible description")
-        return self.storages.setdefault(key, _Storage(key, kind, size))
+        return self.storages.setdefault(key, Storage(key, kind, size))
 
 
 def _screen(stream: Any) -> None:
@@ -104,10 +54,12 @@ def _screen(stream: Any) -> None:
     # In place of each object, the visits that hashing it would take.
     stack: list[int] = []
     memo: dict[Any, int] = {}
-    marks, visits = [], 0
+    marks: list[int] = []
+    visits = 0
     for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
         name, taken = opcode.name, opcode.stack_before
-        if name.startswith(("EXT", "POP")):
+        # Where a mark is on top, POP takes that.
+        if name.startswith("EXT") or (name == "POP" and marks[-1:] == [len(stack)]):
             raise ValueError(f"it uses the opcode {name}, which no checkpoint needs")
         if name == "MARK":
             marks.append(len(stack))
@@ -128,7 +80,7 @@ def _screen(stream: Any) -> None:
                 raise ConversionError("its tuples are nested or shared far more than any checkpoint's")
 
 
-def _unpickle(stream: Any) -> tuple[Any, dict[str, _Storage]]:
+def _unpickle(stream: Any) -> tuple[Any, dict[str, Storage]]:
     """Read the next pickle in `stream`, with the storages that it refers to."""
     start = stream.tell()
     _screen(stream)
@@ -138,7 +90,7 @@ def _unpickle(stream: Any) -> tuple[Any, dict[str, _Storage]]:
     return unpickler.load(), unpickler.storages
 
 
-def _open_zip(path: Path, content: mmap.mmap) -> tuple[Any, Callable[[_Storage], int]]:
+def _open_zip(path: Path, content: mmap.mmap) -> tuple[Any, Callable[[Storage], int]]:
     with zipfile.ZipFile(path) as archive:
         members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
 
@@ -150,7 +102,7 @@ def _open_zip(path: Path, content: mmap.mmap) -> tuple[Any, Callable[[_Storage],
         start = member.header_offset + 30 + name_length + extra_length
         return slice(start, start + member.file_size)
 
-    def locate(storage: _Storage) -> int:
+    def locate(storage: Storage) -> int:
         data = span(f"data/{storage.key}")
         if data.stop - data.start < storage.size * storage.dtype.itemsize:
             raise ValueError("a storage is smaller than it claims")
@@ -161,7 +113,7 @@ def _open_zip(path: Path, content: mmap.mmap) -> tuple[Any, Callable[[_Storage],
     return _unpickle(io.BytesIO(content[span("data.pkl")]))[0], locate
 
 
-def _open_legacy(content: mmap.mmap) -> tuple[Any, Callable[[_Storage], int]]:
+def _open_legacy(content: mmap.mmap) -> tuple[Any, Callable[[Storage], int]]:
     """Five pickles (magic, version, system, object, storage keys), then each storage after its size."""
     if _unpickle(content)[0] != _LEGACY_MAGIC:
         raise ConversionError("it is a pickle, but not one written by torch.save")
@@ -175,7 +127,7 @@ def _open_legacy(content: mmap.mmap) -> tuple[Any, Callable[[_Storage], int]]:
     return root, lambda storage: starts[storage.key]
 
 
-def _view(tensor: _Tensor, content: mmap.mmap, start: int) -> np.ndarray:
+def _view(tensor: StoredTensor, content: mmap.mmap, start: int) -> np.ndarray:
     storage, offset, shape, strides = tensor
     if not all(type(n) is int and n >= 0 for n in (storage.size, offset, *shape, *strides)):
         raise ValueError("a tensor has an impossible shape")
@@ -188,23 +140,13 @@ def _view(tensor: _Tensor, content: mmap.mmap, start: int) -> np.ndarray:
     return np.lib.stride_tricks.as_strided(data, shape, [s * data.itemsize for s in strides], writeable=False)
 
 
-def _tensors_in(node: Any, path: tuple[str, ...], seen: set[int]) -> Iterator[tuple[str, _Tensor]]:
-    if isinstance(node, _Tensor):
-        yield ".".join(path), node
-    elif isinstance(node, Mapping | list | tuple) and id(node) not in seen:
-        seen.add(id(node))  # Containers can hold themselves.
-        for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
-            if isinstance(key, _Key):
-                yield from _tensors_in(child, (*path, str(key)), seen)
-
-
 def read_torch_pickle(path: Path) -> dict[str, np.ndarray]:
     """Every tensor in the file, named by the keys that lead to it, joined by dots."""
     with path.open("rb") as file:
         content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     try:
         root, locate = _open_zip(path, content) if content[:4] == _ZIP_MAGIC else _open_legacy(content)
-        return {name: _view(t, content, locate(t.storage)) for name, t in _tensors_in(root, (), set())}
+        return {name: _view(t, content, locate(t.storage)) for name, t in tensors_in(root, (), set())}
     except ConversionError as error:
         raise ConversionError(f"{path} was refused: {error}.") from None
     except Exception as error:  # Unpickling damaged data can raise nearly any type.

@@ -9,6 +9,7 @@ import jax
 
 from conversion.families.shapes import Shapes
 from conversion.name_table import NameTable
+from conversion.tensor_files import Tensors
 from medseg_nn.parameters import variable_shapes
 
 
@@ -20,7 +21,7 @@ class Family:
     `layouts` has a table for each library that writes it; the first is the one that verifies it.
     `infer` gives the settings of a `config.json` from a file's shapes.
     `assumed` lists the settings of that file for which the module implements only one value;
-    dots lead to nested ones.
+    dots lead to nested ones. `complete` makes a variant's tensors those of the plain model.
     """
 
     config_class: type
@@ -29,6 +30,7 @@ class Family:
     layouts: Mapping[str, NameTable]
     infer: Callable[[Shapes], dict[str, Any]]
     assumed: Mapping[str, Any]
+    complete: Callable[[Tensors, NameTable], Tensors] = lambda tensors, _: tensors
 
     @property
     def names(self) -> NameTable:

@@ -8,13 +8,17 @@ import jax
 import numpy as np
 
 from conversion.families.family import Family
+from conversion.families.shapes import Shapes
 from conversion.families.swin_settings import infer_settings
 from conversion.name_table import NameTable, Rule
+from conversion.tensor_files import Tensors
 from l3seg_jax import Swin, SwinConfig
 
 _PROJECTIONS = ("query", "key", "value")
 _BUFFERS = r".*\.(relative_position_index|relative_coords_table|attn_mask)"
 _MOST_STAGES = 8
+# A backbone normalises the stages that it hands to a head. Hugging Face counts them from 1, Microsoft from 0.
+_STAGE_NORMS = r"(hidden_states_norms\.(stem|stage\d)|norm\d)\.(weight|bias)"
 # A task head brings a prefix, and `transformers` gives V1's tensors other names in memory than in its files.
 _ALIASES = {
     r"^swin(v2)?\.": "",
@@ -59,7 +63,7 @@ def _hugging_face_names(version: int) -> NameTable:
             Rule("merge_#/norm", "encoder.layers.#.downsample.norm"),
             Rule("final_norm", "layernorm"),
         ],
-        dropped=[_BUFFERS, r"(classifier|decoder)\..*", r"embeddings\.mask_token"],
+        dropped=[_BUFFERS, _STAGE_NORMS, r"(classifier|decoder)\..*", r"embeddings\.mask_token"],
         aliases=_ALIASES,
     )
 
@@ -91,8 +95,28 @@ def _original_names(version: int, merge_offset: int) -> NameTable:
             ),
             Rule("final_norm", "norm"),
         ],
-        dropped=[_BUFFERS, r"head\..*"],
+        dropped=[_BUFFERS, _STAGE_NORMS, r"head\..*"],
     )
+
+
+def _with_final_norm(tensors: Tensors, names: NameTable) -> Tensors:
+    """A backbone's final norm is that of its last stage. If it has none, one without gain or shift."""
+    spelt = {names.spelling(name): tensor for name, tensor in tensors.items()}
+    shapes = Shapes(spelt, names)
+    stages = [s for s in range(_MOST_STAGES) if shapes.has(f"stage_{s}_block_0/mlp_norm/scale")]
+    if not stages or len(spelt) < len(tensors):
+        return tensors
+    final = names.torch_name("final_norm")
+    for norm in (f"hidden_states_norms.stage{stages[-1] + 1}", f"norm{stages[-1]}", final):
+        if own := {kind: spelt[f"{norm}.{kind}"] for kind in ("weight", "bias") if f"{norm}.{kind}" in spelt}:
+            break
+    else:
+        width = shapes.of(f"stage_{stages[-1]}_block_0/mlp_norm/scale")
+        own = {"weight": np.ones(width, np.float32), "bias": np.zeros(width, np.float32)}
+    if norm == final and shapes.has("final_norm/scale"):
+        return tensors
+    others = {name: tensor for name, tensor in spelt.items() if not name.startswith(f"{final}.")}
+    return others | {f"{final}.{kind}": tensor for kind, tensor in own.items()}
 
 
 def _build(version: Literal[1, 2], config: Mapping[str, Any]) -> Swin:
@@ -126,6 +150,7 @@ def _family(version: Literal[1, 2]) -> Family:
         },
         functools.partial(infer_settings, version),
         assumed={"hidden_act": "gelu", "use_absolute_embeddings": False, "num_channels": 3},
+        complete=_with_final_norm,
     )
 
 

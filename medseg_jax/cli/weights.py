@@ -16,12 +16,18 @@ def convert(
     verify: Annotated[
         bool, typer.Option("--verify", help="Compare the result with PyTorch, layer by layer.")
     ] = False,
+    prefix: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Where the encoder lies in a larger model.")
+    ] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(metavar="SOURCE", help="The folder or hub name of the encoder's tokenizer.")
+    ] = None,
     overrides: Overrides = None,
 ) -> None:
     """Turn PyTorch weights into Flax: an image or text encoder, a CLIP, a SAM, or a whole model."""
     from medseg_jax.porting.convert import convert
 
-    convert(source, out, revision, verify, parse_overrides(overrides))
+    convert(source, out, revision, verify, parse_overrides(overrides), prefix, tokenizer)
     print(f"Model: {out}")
 
 

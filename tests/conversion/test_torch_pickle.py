@@ -1,3 +1,5 @@
+import argparse
+import collections
 import contextlib
 import os
 import pickle
@@ -61,9 +63,45 @@ def test_nothing_in_the_file_runs(new_file, zipped):
         def __reduce__(self):
             return os.mkdir, (str(path.parent / "ran"),)
 
-    with pytest.raises(ConversionError, match=r"asks to run '\w+\.mkdir'"):
-        read_tensors(save({"weight": torch.ones(1), "hook": MakesFolder()}, path, zipped))
+    content = {"weight": torch.ones(1), "hook": MakesFolder()}
+    assert list(read_tensors(save(content, path, zipped))) == ["weight"]
     assert not (path.parent / "ran").exists()
+
+
+def test_nothing_that_the_file_names_is_imported(new_file, monkeypatch):
+    path = new_file()
+    (path.parent / "planted.py").write_text("class Settings: pass")
+    monkeypatch.syspath_prepend(path.parent)
+    save({"weight": torch.ones(1), "args": __import__("planted").Settings()}, path, True)
+    del sys.modules["planted"]
+    assert list(read_tensors(path)) == ["weight"] and "planted" not in sys.modules
+
+
+class AttributeDict(dict):
+    """As `easydict` and Lightning have."""
+
+
+@both_formats
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_objects_of_any_class_may_lie_beside_and_around_the_weights(new_file, zipped, protocol):
+    arguments = argparse.Namespace(
+        out=FIXTURES, dtype=torch.float16, seen={1}, last=collections.deque([1, 2])
+    )
+    arguments.parent = arguments
+    noted = torch.ones(3)
+    noted.note = "an attribute"
+    scores = {np.int64(1): np.float64(0.9), "all": np.arange(3), "random": np.random.default_rng(0)}
+    module = torch.nn.Sequential(torch.nn.BatchNorm1d(2))
+    content = AttributeDict(args=arguments, scores=scores, noted=noted, model=module)
+    read = read_tensors(save(content, new_file(), zipped, pickle_protocol=protocol))
+    np.testing.assert_equal(
+        read, {"noted": np.ones(3)} | {f"model.{n}": t.numpy() for n, t in module.state_dict().items()}
+    )
+
+
+def test_a_tensor_that_cannot_be_read_is_not_passed_over(new_file):
+    with pytest.raises(ConversionError, match="kind of tensor that cannot be read"):
+        read_tensors(save({"weight": torch.ones(2).to(torch.float8_e4m3fn)}, new_file(), True))
 
 
 @both_formats
@@ -97,7 +135,7 @@ def test_a_pickle_that_torch_did_not_write_is_refused(new_file):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="caps memory as Linux does")
 def test_absurd_sizes_are_refused_under_a_memory_cap():
-    subprocess.run([sys.executable, FIXTURES.parent / "fuzz.py", "--cases", "200"], check=True)
+    subprocess.run([sys.executable, FIXTURES.parent / "fuzz.py", "--minutes", "0.005"], check=True)
 
 
 def test_tuples_that_would_take_forever_to_hash_are_refused(tmp_path):

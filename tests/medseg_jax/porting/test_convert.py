@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -102,14 +101,6 @@ def test_verify_names_the_first_layer_that_departs(medseg, distilbert, tmp_path,
     assert list(tmp_path.iterdir()) == [distilbert]
 
 
-class MakesFolder:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return os.mkdir, (str(self.path),)
-
-
 def with_tensors(change):
     return lambda file: torch.save(change(torch.load(file), file), file)
 
@@ -139,9 +130,14 @@ FAULTS = {
     "truncated": lambda file: file.write_bytes(file.read_bytes()[:9000]),
     "Git LFS pointer": lambda file: file.write_text("version https://git-lfs.github.com/spec/v1\n"),
     "a web page": lambda file: file.write_text("<html><title>404</title></html>"),
-    "asks to run": with_tensors(
-        lambda state, file: state | {"hook": MakesFolder(file.parent.parent / "ran")}
+    "NaN or infinite values in transformer.layer.1": with_tensors(
+        lambda state, _: state | {BIAS: state[BIAS] / torch.arange(40)}
     ),
+    "tokenizer.json is not valid JSON": lambda file: file.with_name("tokenizer.json").write_text(
+        '{"model": {'
+    ),
+    "config.json is not valid JSON": lambda file: file.with_name("config.json").write_text("[" * 10**5),
+    "is not the encoder's": lambda file: file.with_name("vocab.txt").write_text("[PAD]\n[UNK]"),
     "claims a depth": with_settings(n_layers=10**9),
     "(11, 24), not (1000000000, 24)": with_settings(vocab_size=10**9),
     "no possible model": with_settings(n_heads=5),
@@ -182,8 +178,8 @@ def test_a_hub_revision_is_fetched_and_recorded(medseg, distilbert, tmp_path, mo
 
 def test_a_later_format_is_refused(medseg, distilbert, tmp_path):
     medseg("convert", distilbert, "--out", tmp_path / "out")
-    (tmp_path / "out/conversion.json").write_text('{"format_version": 2}')
-    with pytest.raises(ConversionError, match="format 2"):
+    (tmp_path / "out/conversion.json").write_text('{"format_version": 3}')
+    with pytest.raises(ConversionError, match="format 3"):
         load_pretrained(tmp_path / "out")
 
 
