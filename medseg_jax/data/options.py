@@ -11,12 +11,13 @@ from medseg_jax.errors import UserError
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The settings `data.prompts`, `data.label` and `data.window`, and where bad files are reported."""
+    """The settings of the `data` section that shape cases, and where bad files are reported."""
 
     level: str
     label: str | None
     window: Window | None
     problems: Problems
+    ignore: str | None = None
 
     def require_level(self, root: epath.Path, *levels: str) -> None:
         if self.level not in levels:

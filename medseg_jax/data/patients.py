@@ -11,22 +11,22 @@ class Patient(str):
     so are `P-01` and `p1`. A DICOM patient's name is not their identifier, which stays in memory.
     """
 
-    __slots__ = ("_identity",)
-    _identity: str
+    __slots__ = ("identity",)
+    identity: str
 
     def __new__(cls, name: str, identifier: str | None = None) -> "Patient":
         patient = super().__new__(cls, name)
         text = unicodedata.normalize("NFKC", identifier or name).casefold().strip()
         # A spreadsheet writes 1.0 for 1.
         parts = re.findall(r"\d+|[^\d\s_.-]+", re.sub(r"^(\d+)\.0+$", r"\1", text))
-        patient._identity = " ".join(part.lstrip("0") or "0" for part in parts) or text
+        patient.identity = " ".join(part.lstrip("0") or "0" for part in parts) or text
         return patient
 
     def __eq__(self, other: object) -> bool:
-        return self._identity == other._identity if isinstance(other, Patient) else super().__eq__(other)
+        return self.identity == other.identity if isinstance(other, Patient) else super().__eq__(other)
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
     def __hash__(self) -> int:
-        return hash(self._identity)
+        return hash(self.identity)

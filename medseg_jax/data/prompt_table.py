@@ -1,14 +1,15 @@
 """Matching a table's prompts to images that were named apart from it."""
 
 import collections
+import os
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from etils import epath
 
 from medseg_jax.data.formats.images import stem_of
 from medseg_jax.data.formats.tables import read_table
-from medseg_jax.data.lookup import fold
+from medseg_jax.data.lookup import as_number, as_posix, fold, is_absolute
 from medseg_jax.errors import UserError
 
 
@@ -16,16 +17,29 @@ def prompts_from_table(table: epath.Path, images: Sequence[epath.Path]) -> dict[
     """Each image's prompts. A row may name its image by any ending of its path, or by its stem."""
     rows = collections.defaultdict(list)
     for row in read_table(table):
-        rows[posixpath.normpath(fold(row.cells["image"]).replace("\\", "/"))].append(row)
+        rows[posixpath.normpath(fold(as_posix(row.cells["image"])))].append(row)
+    # Where no row has an image's own name: a number without its zeros, or a path on another machine.
+    loose = collections.defaultdict(list)
+    for name, (row, *_) in rows.items():
+        moved = is_absolute(name) and not os.path.isdir(os.path.dirname(row.cells["image"]))
+        for alias in _endings(name.split("/")) if moved else filter(None, [as_number(name)]):
+            loose[alias].append(name)
 
     prompts = {}
     claimed: dict[str, epath.Path] = {}
     for image in images:
-        endings = [posixpath.join(*image.parts[start:]) for start in range(len(image.parts))]
         # QaTa-COV19's tables name the mask.
-        names = map(fold, [*endings, stem_of(image), f"mask_{image.name}"])
-        if (name := next((name for name in names if name in rows), None)) is None:
+        own = list(map(fold, [*_endings(image.parts), stem_of(image), f"mask_{image.name}"]))
+        names = [name for name in own if name in rows][:1] or next(
+            (loose[name] for name in (*own, as_number(stem_of(image))) if name in loose), []
+        )
+        if not names:
             raise UserError(f"{table} has no row for {image}. Add one, or leave the image out.")
+        name = names[0]
+        if len(names) > 1:
+            raise UserError(
+                f"{rows[name][0].where} or {rows[names[1]][0].where} could mean {image}. Keep one."
+            )
         if claimed.setdefault(name, image) != image:
             raise UserError(
                 f"{rows[name][0].where} could mean {claimed[name]} or {image}. Give its folder too."
@@ -35,3 +49,8 @@ def prompts_from_table(table: epath.Path, images: Sequence[epath.Path]) -> dict[
                 raise UserError(f"{row.where} has no prompt. Put one in the column text.")
         prompts[image] = list(dict.fromkeys(row.prompts[0] for row in rows[name]))
     return prompts
+
+
+def _endings(parts: Sequence[str]) -> Iterable[str]:
+    """The longest first."""
+    return [posixpath.join(*parts[start:]) for start in range(len(parts))]

@@ -1,5 +1,7 @@
 """The splits, and what people call them."""
 
+import functools
+import re
 from collections.abc import Collection, Sequence
 
 from medseg_jax.errors import UserError, suggest
@@ -12,6 +14,21 @@ SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+_SPLIT_WORD = "(training|train|validation|valid|val|testing|test)"
+_FILLER = "(?:set|data|dataset|folder|split)"
+
+
+@functools.lru_cache(maxsize=1024)
+def split_named(name: str) -> str | None:
+    """The split of a name that says nothing else, such as `TestSet`, `Train_Folder`, `testA` or `val 2`."""
+    plain = re.sub(r"[\s_-]", "", name).lower()
+    match = re.fullmatch(rf"{_SPLIT_WORD}{_FILLER}*(?:\d*|[a-d])", plain)
+    return SPLIT_NAMES.get(match[1] if match else plain)
+
+
+def splits_mentioned(name: str) -> set[str]:
+    """Those among the words of a name such as `Train_Val_text.xlsx` or `ExternalTestSet`."""
+    return set(filter(None, map(split_named, re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))))
 
 
 def parse_split_names(asked: str | Sequence[str] | None) -> list[str]:

@@ -1,64 +1,43 @@
 """Tables of images, masks and prompts, as people and spreadsheets save them."""
 
-import contextlib
-import csv
 import dataclasses
-import io
-import itertools
 import re
 import unicodedata
-import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
 from etils import epath
 
-from medseg_jax.data.formats.images import IMAGE_SUFFIXES
+from medseg_jax.data.formats import headings
+from medseg_jax.data.formats.grids import limit_size
 from medseg_jax.data.formats.json_tables import json_grid
-from medseg_jax.data.formats.split_names import SPLIT_NAMES
+from medseg_jax.data.formats.sheets import NoHeader, Sheet, read_sheet
+from medseg_jax.data.formats.split_names import split_named, splits_mentioned
+from medseg_jax.data.formats.text_tables import not_text, text_grids
 from medseg_jax.data.problems import Problems
 from medseg_jax.errors import UserError
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".json", ".jsonl")
-MAX_TABLE_BYTES = 500_000_000
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm", ".json", ".jsonl")
 # Far beyond any text encoder's length, so that a vast prompt is refused before it is tokenised.
 MAX_PROMPT_CHARACTERS = 20_000
-_MAX_TITLE_ROWS = 50
-# Each column's accepted headings, in lower case and without spaces or punctuation.
-_HEADINGS = {
-    "image": (
-        "image",
-        "images",
-        "img",
-        "imagename",
-        "imagepath",
-        "imagefile",
-        "imgname",
-        "imageid",
-        "filename",
-        "file",
-    ),
-    "mask": ("mask", "masks", "maskname", "maskpath", "maskfile", "maskid", "groundtruth", "segmentation"),
-    "text": ("text", "prompt", "prompts", "description", "caption", "report"),
-    "split": ("split", "set", "subset"),
-    "patient": ("patient", "patientid", "subject", "subjectid"),
-}
-_COLUMNS = {heading: column for column, headings in _HEADINGS.items() for heading in headings}
+_PROSE = re.compile("read.?me|licen[cs]e|citation|changelog|requirements", re.I)
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class NoHeaderError(UserError):
-    """The file has no header with an image column, so it is some other table."""
+    """The file is no table of cases. `beginning` has the cells of its first rows, read in any way."""
 
-
-class NotATableError(NoHeaderError):
-    """JSON of another shape, such as the boxes that come with Kvasir-SEG."""
+    def __init__(self, message: str, beginning: Sequence[NoHeader] = ()) -> None:
+        super().__init__(message)
+        self.beginning = beginning
 
 
 @dataclasses.dataclass(frozen=True)
 class TableRow:
-    """`cells` has a key for each known column of the table; `where` names the row in messages."""
+    """`cells` has a key for each known column, and `others` the rest by heading. `where` is for messages."""
 
     where: str
     cells: dict[str, str]
+    others: dict[str, str]
 
     @property
     def prompts(self) -> tuple[str, ...]:
@@ -68,10 +47,23 @@ class TableRow:
     def patient(self) -> str | None:
         return clean_text(self.cells.get("patient", "")).casefold() or None
 
+    @property
+    def split(self) -> str | None:
+        if "split" not in self.cells:
+            return None
+        if (split := split_named(self.cells["split"])) is None:
+            raise UserError(
+                f"{self.where}: the split is {self.cells['split']!r}. "
+                "Write train, val or test in a column split."
+            )
+        return split
+
 
 def is_table(path: epath.Path) -> bool:
-    """Hidden files and Excel's lock files are not."""
-    return path.suffix.lower() in TABLE_SUFFIXES and not path.name.startswith((".", "~$"))
+    """Hidden files, Excel's lock files and a README are not."""
+    suffix = path.suffix.lower()
+    is_prose = suffix == ".txt" and _PROSE.search(path.name)
+    return suffix in TABLE_SUFFIXES and not path.name.startswith((".", "~$")) and not is_prose
 
 
 def clean_text(text: str) -> str:
@@ -84,134 +76,100 @@ def clean_prompt(text: str, where: str) -> str:
         raise UserError(
             f"{where}: the prompt is longer than {MAX_PROMPT_CHARACTERS:,} characters. Shorten it."
         )
+    if _SURROGATE.search(text):
+        raise UserError(f"{where}: the prompt is not UTF-8 text. Type it again.")
     return clean_text(text)
 
 
 def read_table(path: epath.Path, problems: Problems | None = None) -> list[TableRow]:
-    """The rows below the first one that has an image column and another known one."""
+    """The rows below the header, of every sheet that has one."""
     if not path.is_file():
         raise UserError(f"The table {path} does not exist.")
-    _limit_size(path, path.stat().length)
-    for lines in _grids(path):
-        for _, cells in itertools.islice(lines, _MAX_TITLE_ROWS):
-            columns = list(map(_column_of, cells))
-            if "image" in columns and len(set(columns) - {None}) > 1:
-                return _rows(path, cells, columns, lines, problems or Problems())
-    raise NoHeaderError(f"{path} has no header row. It needs a column image, with text or mask or both.")
-
-
-def _column_of(heading: str) -> str | None:
-    return _COLUMNS.get(re.sub(r"[\W_]", "", heading).lower())
-
-
-def _limit_size(path: epath.Path, size: int) -> None:
-    if size > MAX_TABLE_BYTES:
-        raise UserError(f"{path} holds more than {MAX_TABLE_BYTES // 10**6} MB. Split it into several.")
-
-
-def _grids(path: epath.Path) -> Iterator[Iterator[tuple[int, list[str]]]]:
-    """Each way to read the file, as numbered rows."""
-    if (suffix := path.suffix.lower()) in (".json", ".jsonl"):
-        if not (grid := json_grid(path, lambda heading: _column_of(heading) is not None)):
-            raise NotATableError(f"{path} is no table. It needs a list of objects with image and text.")
-        yield iter(grid)
-    else:
-        yield from (enumerate(g, start=1) for g in (_sheets(path) if suffix == ".xlsx" else _delimited(path)))
-
-
-def _rows(
-    path: epath.Path,
-    header: list[str],
-    columns: list[str | None],
-    lines: Iterable[tuple[int, list[str]]],
-    problems: Problems,
-) -> list[TableRow]:
-    width = max(index for index, heading in enumerate(header) if heading.strip()) + 1
-    body = []
-    for number, cells in lines:
-        where, cells = f"{path}, row {number}", [cell.strip() for cell in cells]
-        if any(cells[width:]):
-            problems.report(f"{where} has more cells than the header. Quote text that holds the separator.")
-        elif any(cells) and cells != [heading.strip() for heading in header]:
-            body.append((where, cells + [""] * (width - len(cells))))
-    if not body:
-        raise UserError(f"{path} has no rows below its header.")
-
-    columns = columns[:width]
-    for index in range(width):
-        columns[index] = columns[index] or _recognise(
-            header[index], [cells[index] for _, cells in body], columns
+    limit_size(path, path.stat().length)
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"{path} cannot be read ({error.strerror}).") from error
+    problems = problems or Problems()
+    earlier = len(problems.found)
+    read = _read_sheets(path, content, problems)
+    sheets, others = [s for s in read if isinstance(s, Sheet)], [s for s in read if isinstance(s, NoHeader)]
+    if not sheets:
+        raise NoHeaderError(
+            f"{path} has no header row. It needs a column image, with text or mask or both.", others
         )
-    for column in _HEADINGS:
-        if len(rivals := [h for h, c in zip(header, columns, strict=False) if c == column]) > 1:
-            raise UserError(f"{path} has several {column} columns ({', '.join(rivals)}). Remove all but one.")
-    rows = [
-        TableRow(where, {c: cell for c, cell in zip(columns, cells, strict=False) if c})
-        for where, cells in body
-    ]
-    for nameless in (row for row in rows if not row.cells["image"]):
-        problems.report(f"{nameless.where} names no image. Fill it in or delete the row.")
-    return [row for row in rows if row.cells["image"]]
+    rows = _joined(path, [sheet for sheet in sheets if sheet.rows])
+    if not rows and len(problems.found) == earlier:
+        raise UserError(f"{path} has no rows below its header.")
+    if any(_SURROGATE.search(cell) for row in rows for cell in row.cells.values()):
+        raise not_text(path)
+    for other in others:
+        _require_no_cases(path, other, rows)
+    return rows
 
 
-def _recognise(heading: str, cells: Sequence[str], named: Sequence[str | None]) -> str | None:
-    """A column known by what it holds. Overlooking a split would put test images into training."""
-    if "split" not in named and 2 * sum(c.lower() in SPLIT_NAMES for c in cells) > sum(map(bool, cells)):
-        return "split"
-    holds_files = all(cell.lower().endswith(IMAGE_SUFFIXES) for cell in cells)
-    return (
-        "mask"
-        if "mask" not in named and holds_files and re.search(r"label|gt|mask|seg|annot", heading, re.I)
-        else None
-    )
+def columns_hinted(grid: NoHeader) -> set[str]:
+    """What the headings or cells of something that is no table of cases show that it has."""
+    top = [cells for cells in grid.cells if len(cells) > 1][:3]
+    hinted = {m[0] for cells in top for cell in cells if (m := headings.meaning_of(cell))}
+    # Patients matter only beside something that names an image.
+    if not any(re.fullmatch("(?i)name|id|scan|slice", cell) for cells in top for cell in cells):
+        hinted.discard("patient")
+    if 2 * sum(any(map(split_named, cells)) for cells in grid.cells) > len(grid.cells):
+        hinted.add("split")
+    if grid.cells and len(grid.cells[0]) > 1 and all(any(map(headings.names_a_file, c)) for c in grid.cells):
+        hinted.add("text")  # Rows without any header.
+    return hinted & {"mask", "text", "split", "patient"}
 
 
-def _delimited(path: epath.Path) -> Iterator[Iterator[list[str]]]:
-    """The file as each usual separator would split it; only the right one yields a header."""
-    try:
-        text = path.read_bytes().decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as CSV UTF-8, or as XLSX.") from None
-    for separator in ",;\t|":
-        yield _split(path, text, separator)
+def _read_sheets(path: epath.Path, content: bytes, problems: Problems) -> list[Sheet | NoHeader]:
+    if (suffix := path.suffix.lower()) in (".xlsx", ".xlsm"):
+        from medseg_jax.data.formats.workbooks import workbook_grids  # Slow to import.
+
+        grids = workbook_grids(path, content)
+        places = [f"{path}, sheet {grid.sheet}" if len(grids) > 1 else str(path) for grid in grids]
+        return [read_sheet(place, grid, problems) for place, grid in zip(places, grids, strict=True)]
+    if suffix in (".json", ".jsonl"):
+        if (grid := json_grid(path, content)) is None:
+            raise NoHeaderError(f"{path} is no table. It needs a list of objects with image and text.")
+        return [read_sheet(str(path), grid, problems)]
+    attempts: list[Sheet | NoHeader] = []
+    for grid in text_grids(path, content):  # Only the right separator yields a header.
+        if isinstance(sheet := read_sheet(str(path), grid, problems), Sheet):
+            return [sheet]
+        attempts.append(sheet)
+    return attempts
 
 
-def _split(path: epath.Path, text: str, separator: str) -> Iterator[list[str]]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-    try:
-        for cells in reader:
-            # A quote that never closes swallows the rows after it.
-            if any(
-                re.search(rf"[\r\n].*\.(png|jpe?g|tiff?|bmp|dcm|nii|gz)\"?[{separator}]", c, re.I)
-                for c in cells
-            ):
-                raise UserError(f"{path} has an unclosed quotation mark before line {reader.line_num}.")
-            yield cells
-    except csv.Error as error:
-        raise UserError(f"{path} cannot be read at line {reader.line_num} ({error}).") from error
+def _joined(path: epath.Path, sheets: list[Sheet]) -> list[TableRow]:
+    """Among several sheets, names give the splits. Others may not repeat rows, as an old copy would."""
+    splits = [splits_mentioned(sheet.name or "") for sheet in sheets]
+    are_splits = any(splits) and (len(sheets) > 1 or split_named(sheets[0].name or ""))
+    rows: list[TableRow] = []
+    first: dict[tuple[str, ...], Sheet] = {}
+    for sheet, mentioned in zip(sheets, splits, strict=True):
+        split = min(mentioned) if len(mentioned) == 1 else sheet.name or ""
+        for where, cells, others in sheet.rows:
+            if are_splits:
+                cells["split"] = cells.get("split") or split
+            key = cells["image"], cells.get("mask", ""), cells.get("value") or cells.get("label", "")
+            if (other := first.setdefault((*key, split if are_splits else ""), sheet)) is not sheet:
+                raise UserError(
+                    f"{where} repeats {key[0]} from the sheet {other.name}. Keep one of the sheets."
+                )
+            rows.append(TableRow(where, cells, others))
+    if len({frozenset(s.rows[0][1].keys() & {"text", "split", "patient"}) for s in sheets}) > 1:
+        names = ", ".join(str(sheet.name) for sheet in sheets)
+        raise UserError(f"The sheets of {path} ({names}) have different columns. Give them all the same.")
+    return rows
 
 
-def _sheets(path: epath.Path) -> Iterator[Iterator[list[str]]]:
-    import openpyxl  # Slow to import, and most tables are text.
-
-    def as_text(rows: Iterable[Sequence[object]]) -> Iterator[list[str]]:
-        with _reading_workbook(path):  # A sheet is parsed as its rows are asked for.
-            yield from (["" if cell is None else str(cell) for cell in cells] for cells in rows)
-
-    with _reading_workbook(path):
-        content = io.BytesIO(path.read_bytes())
-        _limit_size(path, sum(member.file_size for member in zipfile.ZipFile(content).infolist()))
-        workbook = openpyxl.load_workbook(content, read_only=True, data_only=True)
-    for sheet in workbook.worksheets:
-        sheet.reset_dimensions()  # Some programs record a wrong extent, which would cut rows off.
-        yield as_text(sheet.iter_rows(values_only=True))
-
-
-@contextlib.contextmanager
-def _reading_workbook(path: epath.Path) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # From the archive, the XML parser or openpyxl.
-        raise UserError(f"{path} is not an Excel workbook ({error}). Save it again as XLSX.") from error
+def _require_no_cases(path: epath.Path, other: NoHeader, rows: Sequence[TableRow]) -> None:
+    """A sheet without a header is passed over only if nothing in it belongs to the table."""
+    named = {cell for row in rows for cell in row.cells.values()}
+    files = {cell for cells in other.cells for cell in cells if headings.names_a_file(cell)}
+    lacking = columns_hinted(other) - {"text", *(rows[0].cells if rows else ())}
+    if other.cells and (split_named(other.name or "") or files - named or lacking):
+        raise UserError(
+            f"{path}, sheet {other.name} has no header row like the table's. Add one, or remove the sheet."
+        )

@@ -8,9 +8,10 @@ from etils import epath
 from medseg_jax.data.case import Case
 from medseg_jax.data.formats.images import is_volume
 from medseg_jax.data.formats.pictures import read_image
-from medseg_jax.data.formats.tables import is_table, read_table
+from medseg_jax.data.formats.tables import read_table
 from medseg_jax.data.layouts.folders import read_paired_folders
-from medseg_jax.data.lookup import ImageFinder, child, children, images_in
+from medseg_jax.data.layouts.table_files import tables_in
+from medseg_jax.data.lookup import ImageFinder, child, images_in
 from medseg_jax.data.options import Options
 
 _COLOURS = {"lung": "#0000ff", "heart": "#00ff00", "trachea": "#ff0000"}
@@ -46,7 +47,7 @@ def _read_published(root: epath.Path, options: Options) -> list[Case]:
 
 def _is_flat_copy(root: epath.Path) -> bool:
     """Plain folders count if they go by this data set's name, have no table, and have its blue lungs."""
-    if not re.search(r"chest[-_ ]?ct", root.name, re.I) or any(map(is_table, children(root))):
+    if not re.search(r"chest[-_ ]?ct", root.name, re.I) or tables_in(root):
         return False
     masks = [path for path in images_in(child(root, "masks")) if not is_volume(path)]
     sample = (np.asarray(read_image(path), np.int16) for path in masks[:: len(masks) // 8 + 1])

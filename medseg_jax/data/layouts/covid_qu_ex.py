@@ -3,9 +3,8 @@
 from etils import epath
 
 from medseg_jax.data.case import Case
-from medseg_jax.data.formats.split_names import SPLITS
 from medseg_jax.data.layouts.folders import pair_up
-from medseg_jax.data.lookup import child
+from medseg_jax.data.lookup import child, split_children
 from medseg_jax.data.options import Options
 from medseg_jax.errors import UserError
 
@@ -15,8 +14,8 @@ def read_covid_qu_ex(root: epath.Path, options: Options) -> list[Case]:
     word, cases = (options.label or "lung").lower(), []
     while nested := child(root, f"{word} segmentation data"):
         root = nested
-    for split in SPLITS:
-        for folder in (child(child(root, split), name) for name in ("COVID-19", "Non-COVID", "Normal")):
+    for split, outer in split_children(root):
+        for folder in (child(outer, name) for name in ("COVID-19", "Non-COVID", "Normal")):
             if child(folder, "lung masks") is None:
                 continue
             if (masks := child(folder, f"{word} masks")) is None:

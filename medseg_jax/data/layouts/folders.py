@@ -15,7 +15,7 @@ from medseg_jax.errors import UserError
 IMAGE_FOLDERS = ("images", "image", "img", "imgs")
 MASK_FOLDERS = ("masks", "mask", "labels", "label", "labelcol", "gts", "gt", "ground-truths")
 MAP_FOLDER = "attribution_map"
-_MASK_STEMS = ("{}", "{}_mask", "mask_{}", "{}_segmentation")
+MASK_STEMS = ("{}", "{}_mask", "mask_{}", "{}_segmentation")
 _KVASIR_NAME = re.compile(r"c[jk][0-9a-z]{23}")
 
 
@@ -48,7 +48,7 @@ def remark_on_unused(folder: epath.Path | None, cases: Sequence[Case], why: str,
 def masks_of(image: epath.Path, masks: epath.Path | None, finder: ImageFinder) -> tuple[epath.Path, ...]:
     """The mask of its name, and further ones that count up from it, as in `a_mask_1` or `a_1`."""
     found, name = [], stem_of(image)
-    for stem in (pattern.format(name) for pattern in _MASK_STEMS):
+    for stem in (pattern.format(name) for pattern in MASK_STEMS):
         own = [path] if (path := finder.find(stem, masks)) else []
         for number in itertools.count():
             path = finder.find(f"{stem}_{number}", masks)

@@ -5,9 +5,8 @@ import json
 from etils import epath
 
 from medseg_jax.data.case import Case
-from medseg_jax.data.formats.split_names import SPLITS
 from medseg_jax.data.layouts.busi import DIAGNOSES, WORD, read_busi
-from medseg_jax.data.lookup import ImageFinder, child
+from medseg_jax.data.lookup import ImageFinder, child, split_children
 from medseg_jax.data.options import Options
 from medseg_jax.errors import UserError
 
@@ -27,7 +26,9 @@ def read_medvlsm(root: epath.Path, options: Options) -> list[Case] | None:
             raise UserError(f"{file} has no prompt {key} for {name}. Choose another data.prompts.")
         # BUSI's shortest prompt says whether there is a tumor, which a word must not.
         wordings = WORD if options.level == "word" and name.endswith(DIAGNOSES) else entry["prompts"][key]
-        prompts = (wordings,) if isinstance(wordings, str) else tuple(wordings)
+        prompts = tuple(wordings) if isinstance(wordings, list) else (wordings,)
+        if not all(isinstance(prompt, str) for prompt in prompts):
+            raise UserError(f"{file}: the prompt {key} of {name} is not text. Write it in words.")
         if name in published:
             return published[name].but(prompts=prompts, split=split)
         image, mask = finder.find(entry["img_name"], images), finder.find(entry["mask_name"], masks)
@@ -36,12 +37,11 @@ def read_medvlsm(root: epath.Path, options: Options) -> list[Case] | None:
         return Case(name, image, (mask,), prompts, split, label=options.label)
 
     cases = []
-    for split in SPLITS:
-        if file := child(annotations, f"{split}.json"):
-            try:
-                for entry in json.loads(file.read_bytes()):
-                    with options.problems.skipping():
-                        cases.append(to_case(entry, split, file))
-            except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
-                raise UserError(f"{file} is not a list of medvlsm annotations ({error!r}).") from error
+    for split, file in split_children(annotations, ".json"):
+        try:
+            for entry in json.loads(file.read_bytes()):
+                with options.problems.skipping():
+                    cases.append(to_case(entry, split, file))
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise UserError(f"{file} is not a list of medvlsm annotations ({error!r}).") from error
     return cases

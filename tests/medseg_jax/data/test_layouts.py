@@ -12,7 +12,7 @@ from PIL import Image
 from medseg_jax import UserError
 from medseg_jax.config.settings import DataSettings, Folder
 from medseg_jax.data import lookup
-from medseg_jax.data.formats import tables
+from medseg_jax.data.formats import grids
 from medseg_jax.data.formats.masks import read_mask
 from medseg_jax.data.layouts import read_cases
 from tests.medseg_jax.data.scans import noise, write_png
@@ -263,7 +263,7 @@ def test_vast_prompts_and_tables_are_refused(folder, monkeypatch):
     workbook.save(folder / "t.xlsx")
     with pytest.raises(UserError, match="row 2: the prompt is longer"):
         read(folder)
-    monkeypatch.setattr(tables, "MAX_TABLE_BYTES", 2 * (folder / "t.xlsx").stat().st_size)
+    monkeypatch.setattr(grids, "MAX_TABLE_BYTES", 2 * (folder / "t.xlsx").stat().st_size)
     with pytest.raises(UserError, match="holds more than"):
         read(folder)
 

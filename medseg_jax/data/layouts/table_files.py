@@ -1,0 +1,53 @@
+"""Which of a folder's files are its tables of cases, and which may be passed over."""
+
+import re
+
+from etils import epath
+
+from medseg_jax.data.formats.split_names import split_named, splits_mentioned
+from medseg_jax.data.formats.tables import NoHeaderError, TableRow, columns_hinted, is_table, read_table
+from medseg_jax.data.lookup import children
+from medseg_jax.data.problems import Problems
+from medseg_jax.errors import UserError
+
+_UNREADABLE = (".xls", ".xlsb", ".ods", ".numbers", ".parquet")
+_NAMED_AFTER = {"text": "prompt|caption|(?<![a-z])texts?(?![a-z])", "split": "split|^trainval"}
+
+
+def tables_in(folder: epath.Path, problems: Problems | None = None) -> dict[epath.Path, list[TableRow]]:
+    """Other tables, as of diagnoses, are passed over, unless they show something that these lack."""
+    tables: dict[epath.Path, list[TableRow]] = {}
+    others: list[tuple[set[str], str]] = []
+    for path in children(folder):
+        if is_table(path) and path.is_file():
+            try:
+                tables[path] = read_table(path, problems or Problems(collect=True))
+            except NoHeaderError as refusal:
+                if not path.name.startswith(("ISIC", "ISBI")):  # ISIC ships tables of all kinds.
+                    hinted = _named_after(path).union(*map(columns_hinted, refusal.beginning))
+                    others.append((hinted, str(refusal)))
+        elif path.suffix.lower() in _UNREADABLE and not path.name.startswith((".", "~$")):
+            others.append(({"text"} | _named_after(path), f"{path} cannot be read. Save it as XLSX."))
+    present = {column for rows in tables.values() for row in rows[:1] for column in row.cells}
+    for hinted, message in others:
+        if hinted - present - ({"mask"} if tables else set()):
+            raise UserError(f"{message} If it has nothing to do with prompts or splits, move it out.")
+    return tables
+
+
+def splits_of(folder: epath.Path, tables: list[epath.Path]) -> list[str | None]:
+    """Several tables in a folder go together only as `train.csv` and `test.csv` do."""
+    if len(tables) == 1:
+        return [None]
+    mentioned = [splits_mentioned(table.stem) for table in tables]
+    if any(len(each) != 1 for each in mentioned) or len(set().union(*mentioned)) < len(tables):
+        names = ", ".join(table.name for table in tables)
+        raise UserError(f"{folder} holds several tables ({names}). Join them, or give `data` the one to use.")
+    return [each.pop() for each in mentioned]
+
+
+def _named_after(path: epath.Path) -> set[str]:
+    columns = {column for column, words in _NAMED_AFTER.items() if re.search(words, path.stem, re.I)}
+    # `test_ids.txt` lists a split, whereas `test_01.json` annotates an image.
+    is_list = split_named(re.sub("(?i)list|ids|files|names|images", "", path.stem))
+    return columns | {"split"} if is_list and not re.search(r"\d", path.stem) else columns
