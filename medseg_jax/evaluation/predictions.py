@@ -76,7 +76,7 @@ def read_prediction(
         doubt = f"{layer.path} is {written(labels)} throughout. Name the target's colour with `{_KEY}=...`."
     others = frozenset().union(*(layer.names_of(each) for each in held if each not in chosen))
     only = max(layer.names_of(held[0])) if len(held) == 1 else None
-    facts = Labels(layer.path, label, ignore, bool(chosen), others, only, 0.0)
+    facts = Labels(layer.path, label, ignore, bool(chosen), others, only, float(BACKGROUND not in labels))
     mask = where(layer.values, chosen or ([] if doubt else held))
     return mask, reading._replace(labels=facts, doubt=doubt, peak=int(found[-1]))
 
@@ -90,7 +90,7 @@ def _is_probability(layer: Layer, found: Int[np.ndarray, "n"], wanted: frozenset
     if not (greys := [each for each in wanted if VISIBLE <= each <= WHITE]):
         return True
     # Greys that were saved as JPEG or resized are still labels.
-    middles = [each for each in distinct(harden(layer.values, ())[0]).tolist() if 0 < each < WHITE]
+    middles = [each for each in distinct(harden(layer.values, found, ())[0]).tolist() if 0 < each < WHITE]
     return not any(layer.lossy or abs(each - grey) <= NOISE * WHITE for each in middles for grey in greys)
 
 
@@ -119,9 +119,12 @@ def settle(
         if not _is_mask_of_the_target(labels, classes, labels.label in found, is_own_label):
             corrections[labels.path] = "empty"
     if absent := next((labels for labels in lacking if labels.label not in found), None):
-        is_empty = absent.path in corrections
-        verdict = f"{written(absent.others)} is another label" if is_empty else "each one's only label counts"
-        remarks.append(f"No prediction has the label {absent.label}, and {verdict}.")
+        remarks.append(
+            f"No prediction has the label {absent.label}. They hold {written(absent.others)}, which counts "
+            f"as another label unless `{_KEY}` names it."
+            if absent.path in corrections
+            else f"No prediction has the label {absent.label}, so each one's only label counts."
+        )
     return corrections, remarks
 
 
@@ -130,7 +133,8 @@ def _require_one_label(unnamed: Sequence[tuple[Reading, Labels]], truths: Sequen
     for reading, labels in unnamed:
         if reading.doubt:
             raise UserError(reading.doubt)
-        if labels.only and VISIBLE <= labels.only <= reading.encoding[0] // 2 and labels.only not in known:
+        lowest = 2 if labels.border else VISIBLE  # A map with no 0 at all is likelier a sigmoid's floor.
+        if labels.only and lowest <= labels.only <= reading.encoding[0] // 2 and labels.only not in known:
             raise UserError(
                 f"In {labels.path}, {labels.only} may be a label or a probability below a half. For a label, "
                 f"set `{_KEY}={labels.only}`. Otherwise threshold the predictions first."

@@ -15,7 +15,7 @@ from medseg_jax.data.formats.images import Spacing, is_image, is_volume, stem_of
 from medseg_jax.data.formats.mask_layers import Layer, layer_of_numbers, read_layer
 from medseg_jax.data.formats.masks import Mask, select, union
 from medseg_jax.data.formats.pictures import as_picture, read_image
-from medseg_jax.data.formats.tables import is_table
+from medseg_jax.data.formats.tables import is_table, read_table
 from medseg_jax.data.layouts import read_cases
 from medseg_jax.data.layouts.folders import MASK_FOLDERS
 from medseg_jax.data.lookup import child, children
@@ -33,6 +33,7 @@ from medseg_jax.data.samples import picture_of, readers_of
 from medseg_jax.data.volumes import name_of, subject_of, volumes_of
 from medseg_jax.errors import UserError
 from medseg_jax.evaluation.pairing import Files, masks_in, names_of, without_images
+from medseg_jax.runtime.threads import attempt
 from medseg_jax.storage.files import absolute
 
 # Its arrays have slices, of which a flat mask has one.
@@ -73,9 +74,15 @@ def find_truths(root: epath.Path, settings: DataSettings) -> list[Truth]:
             cases = read_cases(Folder(path=str(root)), settings)
             return [_of_cases(cases[volume.start : volume.stop]) for volume in volumes_of(cases)]
         except UserError:
-            if not loose or child(root, *MASK_FOLDERS):
+            if not loose or child(root, *MASK_FOLDERS) or any(map(_names_masks, children(root))):
                 raise
     return [_of_files(files, image, settings) for files, image in without_images(loose)]
+
+
+def _names_masks(path: epath.Path) -> bool:
+    """Whether it is a table with a column of masks, so that the pictures beside it may be scans."""
+    rows = attempt(lambda: read_table(path)) if is_table(path) else []
+    return not isinstance(rows, UserError) and any(row.cells.get("mask") for row in rows)
 
 
 def listed_truths(items: Sequence[Any], settings: DataSettings) -> list[Truth]:

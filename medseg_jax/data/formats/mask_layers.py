@@ -14,6 +14,7 @@ from medseg_jax.data.formats.images import Spacing, is_dicom, is_volume, read_co
 from medseg_jax.data.formats.labels import BACKGROUND, VISIBLE, WHITE, distinct, pack
 from medseg_jax.data.formats.pictures import as_array
 from medseg_jax.data.formats.rasters import decode_raster, naming_damage, raster_of
+from medseg_jax.data.formats.soft_edges import is_soft
 from medseg_jax.errors import UserError
 
 # How far past its range cubic resizing can throw a value, as a share of that range.
@@ -159,19 +160,18 @@ def _of_palette(indices: Int[np.ndarray, "h w"], palette: Int[np.ndarray, "n 4"]
     used = distinct(indices)
     if used[-1] >= len(palette):
         return Layer(path, indices)
-    entries = palette[used]
+    entries, shown = palette[used], _of_channels(palette.T[:, indices], path)
     colours = pack(entries[:, :3].T) * (entries[:, 3] > 0)
-    shown = colours[colours != BACKGROUND]
-    # Label maps keep the background at index 0; an image editor may put black anywhere.
-    counts_from_background = used[0] == 0 and colours[1:].all()
-    # Dark greys are themselves labels, and many greys are soft edges: GIF renumbers both.
-    are_greys = len(set(shown)) == len(shown) and shown.size and shown.max() <= WHITE
-    is_grey_image = are_greys and (colours[0] == BACKGROUND or used[0] or len(used) == 1)
-    if not shown.size and not (entries[:, 3].min() == 0 < entries[:, 3].max()):
+    drawn = colours[colours != BACKGROUND]
+    if not drawn.size and not shown.values.any():  # Labels that were given no colours.
         return Layer(path, indices)
-    if (counts_from_background and not is_grey_image) or (used[0] and colours.all() and not are_greys):
-        return Layer(path, indices, {int(i): (int(c),) for i, c in zip(used, colours, strict=True)})
-    layer = _of_channels(palette.T[:, indices], path)
-    if counts_from_background and is_grey_image and shown.min() >= VISIBLE:
-        return layer.but(aliases={int(c): (int(i),) for i, c in zip(used, colours, strict=True) if i})
-    return layer
+    # Label maps keep the background at index 0. An image editor may put black anywhere, and blends too.
+    if not colours[used > 0].all() or is_soft(shown.values, distinct(shown.values)):
+        return shown
+    pairs = list(zip(used.tolist(), colours.tolist(), strict=True))
+    # An empty map shows only its background, so its other colours are asked too.
+    is_coloured = (colours if used[-1] else pack(palette[:, :3].T)).max() > WHITE
+    if is_coloured or len(set(drawn)) < len(drawn):
+        return Layer(path, indices, {index: (colour,) for index, colour in pairs})
+    # GIF renumbers greys, and dark ones are themselves the labels.
+    return shown.but(aliases={grey: (index,) for index, grey in pairs if grey >= VISIBLE and index})

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from etils import epath
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Int, Shaped
 
 from medseg_jax.data.formats.images import Spacing
 from medseg_jax.data.formats.labels import (
@@ -18,7 +18,7 @@ from medseg_jax.data.formats.labels import (
     parse_labels,
     written,
 )
-from medseg_jax.data.formats.mask_layers import Layer, layer_of, read_layer
+from medseg_jax.data.formats.mask_layers import Layer, read_layer
 from medseg_jax.data.formats.soft_edges import NOISE, harden, is_soft
 from medseg_jax.errors import UserError
 
@@ -59,13 +59,6 @@ def read_mask(path: epath.Path, label: str | None = None) -> Bool[np.ndarray, "*
     return read_mask_file(path, label)[0]
 
 
-def decode_mask(content: bytes | np.ndarray, path: epath.Path, label: str | None) -> np.ndarray:
-    return select(layer_of(content, path), label).truth
-
-
-select_values = decode_mask
-
-
 def select(layer: Layer, label: str | None, ignore: str | None = None) -> Mask:
     """Where it has one of `label`'s values or colours or, with none given, its only label."""
     if layer.is_final:
@@ -74,14 +67,15 @@ def select(layer: Layer, label: str | None, ignore: str | None = None) -> Mask:
     if both := wanted & unwanted:
         raise UserError(f"data.label and data.ignore both have {written(both)}. Take it out of one.")
     layer, found = with_exact_labels(layer, wanted | unwanted)
-    ignored = [each for each in found if is_named(layer, each, unwanted)]
-    held = [each for each in found if each != BACKGROUND and each not in ignored]
+    # A white that is also 1, as in a file of one bit, is no border.
+    ignored = [e for e in found if is_named(layer, e, unwanted) and not layer.names_of(e) >= {1, WHITE}]
+    held = sorted(set(found) - {BACKGROUND, *ignored})
     if label is None and len(held) > 1:
         raise several_labels(layer, held)
     if len(wanted) == 3 and label and label.replace(",", "").isdecimal() and any(map(is_colour, held)):
         raise UserError(f"{layer.path} has colours, not the values {label}. Give one such as #0000ff.")
     chosen = held if label is None else [each for each in found if is_named(layer, each, wanted)]
-    truth = where(layer.values, chosen)
+    truth = where(layer.values, sorted(set(chosen) - set(ignored)))
     border = border_share(truth) if chosen else 0.0
     # One grey throughout is a mask that is all target, if the rest of the data set agrees.
     if label is None and border >= _WHOLE_BORDER and (len(found) > 1 or is_colour(held[0])):
@@ -105,7 +99,7 @@ def union(masks: Sequence[Mask], shape: Sequence[int]) -> Mask:
 def with_exact_labels(layer: Layer, named: frozenset[int]) -> tuple[Layer, list[int]]:
     """Without noise and soft edges, and the labels that are left."""
     found = distinct(layer.values)
-    if not (found[-1] if layer.lossy else is_soft(layer.values, found)):
+    if not (found[-1] if layer.lossy else is_soft(layer.values, found, bool(named))):
         return layer, found.tolist()
     peak = WHITE if is_colour(int(found[-1])) else found[-1]
     if peak < VISIBLE or (layer.lossy and any(0 < each <= NOISE * peak for each in named - {1})):
@@ -113,9 +107,12 @@ def with_exact_labels(layer: Layer, named: frozenset[int]) -> tuple[Layer, list[
             f"{layer.path} has labels too dark to tell from its noise or soft edges. Save the original "
             "masks as PNG, and resize them by nearest neighbour."
         )
-    values, unexplained = harden(layer.values, named)
+    values, unexplained = harden(layer.values, found, named)
     if unexplained > 0.5:
-        raise UserError(f"{layer.path} is a picture of many shades, not a mask. Check which files are masks.")
+        raise UserError(
+            f"{layer.path} is a picture of many shades, not a mask of one or several labels. Check which "
+            "files are given as masks."
+        )
     return layer.but(values=values, aliases={}), distinct(values).tolist()
 
 
@@ -132,13 +129,17 @@ def where(values: Int[np.ndarray, "*shape"], labels: list[int]) -> Bool[np.ndarr
 
 
 def border_share(mask: Bool[np.ndarray, "*slices h w"]) -> float:
-    sides = mask[..., 0, :], mask[..., -1, :], mask[..., 0], mask[..., -1]
-    return sum(map(np.count_nonzero, sides)) / sum(side.size for side in sides)
+    return float(_border(mask).mean())
+
+
+def _border(pixels: Shaped[np.ndarray, "*slices h w"]) -> Shaped[np.ndarray, "n"]:
+    return np.concatenate([pixels[..., [0, -1], :], pixels[..., [0, -1]]], axis=None)
 
 
 def several_labels(layer: Layer, held: list[int], key: str = "data.label") -> UserError:
-    """The remedy names what is not the background, which is whatever covers the border."""
-    targets = [each for each in held[:8] if border_share(layer.values == each) <= 0.5] + held[8:]
+    """The remedy leaves out a label that covers the border, since that is the background."""
+    edge = _border(layer.values)
+    targets = [each for each in held if 2 * np.count_nonzero(edge == each) <= len(edge)]
     message = f"{layer.path} has several labels ({written(held).replace(',', ', ')}). "
     if held[-1] == WHITE and held[-2] < VISIBLE and key == "data.label":
         targets = held[:-1]

@@ -1,5 +1,6 @@
 """Telling JPEG noise and blended edges from labels, and giving each pixel the label that it came from."""
 
+import itertools
 from collections.abc import Collection
 
 import numpy as np
@@ -10,62 +11,70 @@ from medseg_jax.data.formats.labels import (
     VISIBLE,
     WHITE,
     is_colour,
-    label_of,
+    pack,
     unpack,
 )
 
 # How far JPEG noise strays from a label's value, as a share of the brightest value.
 NOISE = 0.08
+# Neither ringing nor the coarser colour of JPEG strays this far from a blend.
+_NO_BLEND = 0.4
 _MOST_LABELS = 16
 
 
-def is_soft(values: Int[np.ndarray, "*slices h w"], found: Int[np.ndarray, "n"]) -> bool:
-    """Whether its values, which are `found`, are blends, noise or a gradient, and not so many labels."""
-    if len(found) < 4 or (found[-1] < VISIBLE and len(found) <= _MOST_LABELS):
+def is_soft(values: Int[np.ndarray, "*slices h w"], found: Int[np.ndarray, "n"], named: bool = True) -> bool:
+    """Whether its values, which are `found`, are blends, noise or a gradient, and not so many labels.
+
+    One or two blends alone could as well be thin labels, and are taken so where labels are `named`.
+    """
+    if len(found) < 3 or (found[-1] < VISIBLE and len(found) <= _MOST_LABELS):
         return False
-    rows = values.reshape(-1, values.shape[-1])
-    left, right = rows[:, :-1], rows[:, 1:]
-    steps = left != right
-    before, after = left[steps].astype(np.int64), right[steps].astype(np.int64)
+    rows, coloured = values.reshape(-1, values.shape[-1]), is_colour(int(found[-1]))
+    row, column = np.nonzero(rows[:, 1:] != rows[:, :-1])
+    before, after = rows[row, column].astype(np.int64), rows[row, column + 1].astype(np.int64)
     # Points and lines on the background are labels, however thin.
-    if 5 * np.count_nonzero((before != BACKGROUND) & (after != BACKGROUND)) < len(before) or not len(before):
+    if 5 * np.count_nonzero((before != BACKGROUND) & (after != BACKGROUND)) <= len(row):
         return False
-    if len(found) > _MOST_LABELS and np.median(np.abs(after - before)) <= 2:
+    brightness = unpack(found, coloured).max(0)
+    peak = int(brightness.max())
+    # JPEG scatters the values just below white, and so do numbered objects, but those take every number.
+    if len(set(brightness[brightness > 240])) > 2 and peak <= WHITE and len(found) < WHITE / 2:
         return True
-    # A label fills blocks of 2 × 2 pixels, and a blend lies along a line. Only the runs' starts are asked.
-    row, column = np.nonzero(steps[:-1, :-1])
-    starts = rows[row, column + 1]
-    below = rows[row + 1, column + 1] == starts
-    in_block = ~steps[row, column + 1] & (below & (rows[row + 1, column + 2] == starts))
-    in_block |= ~steps[row, column + 1] & (rows[row - 1, column + 1] == starts) & ~steps[row - 1, column + 1]
-    _, which, counts = np.unique(starts, return_inverse=True, return_counts=True)
-    thin = np.count_nonzero(np.bincount(which, in_block) < counts / 3)
-    return found[-1] >= VISIBLE and thin >= 3 and 2 * thin > len(found)
+    steps = np.abs(unpack(after, coloured) - unpack(before, coloured)).max(0)
+    if len(found) > _MOST_LABELS and np.median(steps) <= max(2, peak / 32):  # Noise, or a gradient.
+        return True
+    # A label is at least two pixels thick, and a blend lies along a line.
+    near = [
+        rows[np.clip(row + down, 0, len(rows) - 1), np.minimum(column + 2, rows.shape[1] - 1)] == after
+        for down in (0, -1, 1)
+    ]
+    entered, which, counts = np.unique(after, return_inverse=True, return_counts=True)
+    thin = unpack(entered[np.bincount(which, near[0] & (near[1] | near[2])) < counts / 3], coloured).max(0)
+    if len(thin) < 3:
+        return not named and np.count_nonzero((thin >= VISIBLE) & (thin < peak)) == len(found) - 2
+    return peak >= VISIBLE and 2 * len(thin) > len(found)
 
 
 def harden(
-    values: Int[np.ndarray, "*slices h w"], named: Collection[int]
+    values: Int[np.ndarray, "*slices h w"], found: Int[np.ndarray, "n"], named: Collection[int]
 ) -> tuple[Int[np.ndarray, "*slices h w"], float]:
     """Each pixel as the nearest label, and the share of the pixels that were far from any.
 
-    The labels are the background, the values that fill flat patches, and those that are `named`.
+    The labels are the background, those that are `named`, those that fill flat patches, and thin ones.
     """
-    rows = values.reshape(-1, values.shape[-1])
-    coloured = is_colour(int(rows.max()))
+    rows, coloured = values.reshape(-1, values.shape[-1]), is_colour(int(found[-1]))
     pixels = unpack(rows, coloured).astype(np.int16 if coloured or rows.dtype == np.uint8 else np.int32)
     noise = NOISE * int(pixels.max())
     centres = _with_named(_plateaus(pixels, noise), named, noise)
-    nearest = _nearest(pixels, centres)
-    labels = np.array([label_of(centre) for centre in centres], np.int32)
-    sample = np.s_[::4, ::4]
+    centres = np.array(sorted(_with_thin(centres, unpack(found, coloured).T), key=np.sum))
+    nearest, sample = _nearest(pixels, centres), np.s_[::4, ::4]
     far = np.abs(pixels[:, *sample] - centres.T[:, nearest[sample]]).max(0) > noise
-    return labels[nearest].reshape(values.shape), float(far.mean())
+    return pack(centres.T).astype(np.int32)[nearest].reshape(values.shape), float(far.mean())
 
 
 def _plateaus(pixels: Int[np.ndarray, "c h w"], noise: float) -> list[Int[np.ndarray, "c"]]:
     """Noise and soft edges never fill a flat patch, and a slope's values never crowd around one."""
-    brightness = pixels.max(0)
-    flat = pixels[:, _flat(pixels, noise / 4) & (brightness > noise / 2)]
+    flat = pixels[:, _flat(pixels, noise / 4) & (pixels.max(0) > noise / 2)]
     flat = flat[:, :: flat.shape[1] // 20_000 + 1]
     centres, left = [np.zeros(len(pixels), np.int64)], flat.max(0, initial=0) > noise
     while left.any() and len(centres) <= _MOST_LABELS:
@@ -77,30 +86,50 @@ def _plateaus(pixels: Int[np.ndarray, "c h w"], noise: float) -> list[Int[np.nda
         if len(centres) == 1 or 2 * np.count_nonzero(distance <= noise / 4) > (distance <= noise).sum():
             centres.append(centre)
         left &= distance > noise
-    # A label too thin for a patch shows as a value that no blend of the others could give.
-    peak = pixels.reshape(len(pixels), -1)[:, brightness.argmax()].astype(np.int64)
-    if peak.max() > 1.5 * np.max(centres):
-        # Blending dims what is thin.
-        centres.append(np.rint(peak * WHITE / peak.max()).astype(int) if 190 < peak.max() < WHITE else peak)
     return [np.where(c <= noise / 2, 0, np.where(abs(c - WHITE) <= noise / 2, WHITE, c)) for c in centres]
 
 
 def _with_named(
     centres: list[Int[np.ndarray, "c"]], named: Collection[int], noise: float
-) -> Int[np.ndarray, "n c"]:
-    """A named label takes the place of the patch that is nearly it. The darkest comes first."""
+) -> list[Int[np.ndarray, "c"]]:
+    """A named label takes the place of the patch that is nearly it."""
     coloured, exact = len(centres[0]) == 3, centres[:1]
     for label in sorted(named) if len(named) <= _MOST_LABELS else ():
         if label > noise and (coloured or not is_colour(label)):
             exact.append(unpack(np.array(label), coloured))
     others = [c for c in centres if all(np.abs(c - each).max() > noise for each in exact)]
-    return np.array(sorted(exact + others, key=np.sum))
+    return exact + others
+
+
+def _with_thin(centres: list[Int[np.ndarray, "c"]], shades: Int[np.ndarray, "n c"]) -> list[np.ndarray]:
+    """A label too thin for a patch shows as a shade that no blend of two others could give."""
+    peak, points = shades.max(), shades.astype(np.float32)
+    while len(centres) <= _MOST_LABELS:
+        apart = np.abs(points - centres[0]).max(1)
+        for one, other in itertools.combinations(centres, 2):
+            line = (other - one).astype(np.float32)
+            along = ((points - one) @ line / max(line @ line, 1)).clip(0, 1)
+            apart = np.minimum(apart, np.abs(points - one - along[:, None] * line).max(1))
+        shade = shades[apart.argmax()].astype(np.int64)
+        # Blending dims what is thin.
+        if len(centres) > 1 and _are_primary(np.array(centres)):
+            shade = (shade > WHITE // 2) * WHITE
+        elif 0.75 * WHITE < shade.max() < WHITE:
+            shade = shade * WHITE // shade.max()
+        if apart.max() <= _NO_BLEND * peak or any((shade == centre).all() for centre in centres):
+            break
+        centres = [*centres, shade]
+    return centres
+
+
+def _are_primary(centres: Int[np.ndarray, "n c"]) -> bool:
+    return centres.shape[1] == 3 and not (centres % WHITE).any()
 
 
 def _nearest(pixels: Int[np.ndarray, "c h w"], centres: Int[np.ndarray, "n c"]) -> Int[np.ndarray, "h w"]:
     if len(pixels) == 1:
         return _nearest_grey(pixels[0], centres[:, 0])
-    if np.isin(centres, (0, WHITE)).all():  # Primary colours are cut channel by channel.
+    if _are_primary(centres):  # They are cut channel by channel.
         bits, on = np.array([1, 2, 4], np.uint8), pixels > WHITE // 2
         index = np.zeros(8, np.uint8)
         index[centres // WHITE @ bits] = range(len(centres))

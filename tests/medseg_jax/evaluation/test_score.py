@@ -57,6 +57,8 @@ def assert_same_results(evaluated, scored):
 @pytest.fixture
 def score(medseg, tmp_path):
     def run(predictions, masks, *options, fails=False):
+        if not fails:
+            shutil.rmtree(tmp_path / "out", ignore_errors=True)
         folders = save(tmp_path / "predicted", predictions), save(tmp_path / "true", masks)
         output = medseg("score", *folders, "--out", tmp_path / "out", *options, fails=fails)
         return output if fails else results(tmp_path / "out")
