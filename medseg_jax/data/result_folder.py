@@ -85,12 +85,14 @@ class ResultFolder:
 def without_results(images: Sequence[epath.Path], out: epath.Path) -> list[epath.Path]:
     """A job may have written among its images. A mask that has lost its seal still has its overlay."""
 
+    has_overlays = functools.cache(lambda folder: (folder / OVERLAYS).is_dir())
+
     def is_ours(path: epath.Path) -> bool:
         if not carries_seal(path.name):
             return False
         if _is_result(path) and (out in path.parents or not objection(path)):
             return True
-        return _is_result(path.parent / OVERLAYS / f"{stem_of(path)}.png")
+        return has_overlays(path.parent) and _is_result(path.parent / OVERLAYS / f"{stem_of(path)}.png")
 
     scans = [path for path, ours in zip(images, in_threads(is_ours, images), strict=True) if not ours]
     if not scans:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from medseg_jax.config.recipes import refuse_unused, settings_of
+from medseg_jax.config.roles import Occasion
 from medseg_jax.data.case import Case, Sample
 from medseg_jax.data.formats.images import is_volume, stem_of
 from medseg_jax.data.layouts.folders import attribution_of
@@ -72,10 +73,10 @@ def predict(
 
 
 def _settings_read(segmenter: Segmenter, has_prompts: bool) -> list[str]:
-    """`load` has refused changes to those that training fixed. Only attribution maps draw noise."""
-    model = [
-        key for key in settings_of(segmenter.recipe) if key.startswith("model.") and key != "model.remat"
-    ]
+    """Only attribution maps draw noise, and only gradients are rematerialised."""
+    recipe = segmenter.recipe
+    keys = [key for key in settings_of(recipe) if key.startswith("model.") and key != "model.remat"]
+    model = [key for key in keys if recipe.role_of(key).may_change(Occasion.LOAD)]
     optional = {"data.text": not has_prompts, "seed": "model.attribution" in model}
     usual = ["data.window", "train.batch_size", "train.micro_batch_size"]
     return [*usual, *(key for key, is_read in optional.items() if is_read), *model]

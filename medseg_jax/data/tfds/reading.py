@@ -164,7 +164,7 @@ def _indexed_cases(folder: epath.Path, splits: dict[str, Split], options: Option
     to_apply = options.window if options.window == "robust" and not index["deep"] else None
     for key, asked, fixed in (
         ("label", options.label, index["label"]),
-        ("ignore", getattr(options, "ignore", None), index.get("ignore")),
+        ("ignore", options.ignore, index.get("ignore")),
         ("window", options.window if index["deep"] else None, window),
     ):
         if asked is not None and asked != fixed:
@@ -204,7 +204,7 @@ def _foreign_case(folder: epath.Path, split: Split, role: str | None, options: O
     texts, names, patients = (_texts(values.get(key, ())) for key in _WORDS)
     name = names[0] if names else f"{folder.name}-{row}"
     image, mask = values["image"], values["mask"]
-    reading = [options.label, as_hashed(options.window), *filter(None, [getattr(options, "ignore", None)])]
+    reading = [options.label, as_hashed(options.window), *filter(None, [options.ignore])]
     digests = fingerprint(image), fingerprint(mask, np.shape(mask), *reading)
     return Case(
         name,
