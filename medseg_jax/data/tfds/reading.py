@@ -1,27 +1,19 @@
 """The cases of a TFDS data set, read without TensorFlow."""
 
-import dataclasses
 import functools
-import io
 import re
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
 from etils import epath
-from jaxtyping import Bool
-from PIL import Image
-from tensorflow_datasets.core import example_parser
 
-from medseg_jax.data.case import Case, Sample
-from medseg_jax.data.formats.images import DecodedImage, Spacing, array_to_rgb, decode_picture
-from medseg_jax.data.formats.intensity import Window, as_hashed, naming, require_decided
-from medseg_jax.data.formats.mask_layers import layer_of
+from medseg_jax.data.case import Case
+from medseg_jax.data.formats.intensity import Window, as_hashed, require_decided
 from medseg_jax.data.formats.split_names import SPLIT_NAMES, UNSPLIT
 from medseg_jax.data.formats.tables import clean_prompt
 from medseg_jax.data.options import Options
-from medseg_jax.data.samples import mask_of
+from medseg_jax.data.tfds.records import WORDS, ForeignRecord, PreparedRecord, Split
 from medseg_jax.errors import UserError
 from medseg_jax.runtime.threads import in_threads
 from medseg_jax.storage.cache import local_copy
@@ -30,107 +22,6 @@ from medseg_jax.storage.hashes import fingerprint
 
 # Beside the records of our own data sets: all but the pixels, so that listing them reads no image.
 INDEX_FILE, INDEX_VERSION = "medseg.json", 2
-# The features that may play each role, the likeliest first.
-_ARRAYS = {
-    "image": ("image", "img", "scan"),
-    "mask": ("mask", "segmentation_mask", "segmentation", "label", "labels", "annotation", "ground_truth"),
-    "attribution": ("attribution",),
-    "ignored": ("ignored",),
-}
-_WORDS = {
-    "text": ("text", "prompt", "prompts", "caption", "description", "report"),
-    "name": ("name", "file_name", "filename", "image/filename", "image_id", "id"),
-    "patient": ("patient", "patient_id", "subject", "subject_id"),
-}
-
-
-class Split:
-    """One split's records, by the roles of their features. Images stay encoded."""
-
-    def __init__(self, builder: tfds.core.DatasetBuilder, name: str, folder: epath.Path) -> None:
-        """Messages name `folder`, of which the builder may be reading a copy."""
-        self._features = builder.info.features
-        features = self._features if isinstance(self._features, tfds.features.FeaturesDict) else {}
-        keys = {key.lower(): key for key in features}
-        arrays = {k: key for k, key in keys.items() if _is_picture(features[key])}
-        self._roles = {
-            role: pool[found[0]]
-            for roles, pool in ((_ARRAYS, arrays), (_WORDS, keys))
-            for role, names in roles.items()
-            if (found := [name for name in names if name in pool])
-        }
-        if not {"image", "mask"} <= self._roles.keys():
-            raise UserError(
-                f"{folder} has the features {', '.join(keys.values())}. It needs an `image` and a "
-                "`mask`, each an image or an array."
-            )
-        specifications = self._features.get_serialized_info()
-        self._parser = example_parser.ExampleParserNp({k: specifications[k] for k in self._roles.values()})
-        self._records = _raw_records(builder, name, folder)
-        local_copy(folder, self)  # Its files are opened only when they are read.
-
-    def __len__(self) -> int:
-        return len(self._records)
-
-    def __getitem__(self, row: int) -> dict[str, Any]:
-        parsed = self._parser.parse_example(self._records[row])
-        return {role: self._decode(self._features[key], parsed[key]) for role, key in self._roles.items()}
-
-    @staticmethod
-    def _decode(feature: tfds.features.FeatureConnector, value: Any) -> Any:
-        # Our own decoder keeps palettes and 16 bits. TFDS packs floats into the four channels of a PNG.
-        if isinstance(feature, tfds.features.Image) and feature.np_dtype != np.float32:
-            return value
-        if isinstance(feature, tfds.features.ClassLabel):
-            return feature.int2str(value)
-        return feature.decode_example_np(value) if _is_picture(feature) else value
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class ForeignRecord:
-    """Its image and mask are read as files would be."""
-
-    split: Split
-    row: int
-    digests: tuple[str, str]
-
-    def read(self, case: Case) -> Sample:
-        values, path = self.split[self.row], case.image
-        image = _picture(values["image"], path, case.window)
-        mask = mask_of(case, image, layer_of(values["mask"], path / "mask"))
-        return Sample(image, mask.truth, None, mask.ignored, mask.labels)
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class PreparedRecord:
-    """Its mask is binary already. `window` is what remains to be applied to its 8-bit image."""
-
-    split: Split
-    row: int
-    digests: tuple[str, str]
-    spacing: Spacing | None
-    window: Window | None
-
-    def read(self, case: Case) -> Sample:
-        values, path = self.split[self.row], case.image
-
-        def marked(role: str) -> Bool[np.ndarray, "h w"]:
-            return np.asarray(Image.open(io.BytesIO(values[role]), formats=["PNG"])) > 0
-
-        ignored = marked("ignored") if "ignored" in values else None
-        return Sample(
-            _picture(values["image"], path, self.window)._replace(spacing=self.spacing),
-            marked("mask"),
-            _picture(values["attribution"], path, None).image if case.attribution else None,
-            ignored if ignored is not None and ignored.any() else None,
-        )
-
-
-def _picture(value: bytes | np.ndarray, path: epath.Path, window: Window | None) -> DecodedImage:
-    if isinstance(value, bytes):
-        return decode_picture(value, path, window)
-    with naming(path):
-        return DecodedImage(array_to_rgb(value, window), deep=value.dtype != np.uint8)
 
 
 def read_cases(folder: epath.Path, options: Options) -> list[Case]:
@@ -201,7 +92,7 @@ def _indexed_cases(folder: epath.Path, splits: dict[str, Split], options: Option
 
 def _foreign_case(folder: epath.Path, split: Split, role: str | None, options: Options, row: int) -> Case:
     values = split[row]
-    texts, names, patients = (_texts(values.get(key, ())) for key in _WORDS)
+    texts, names, patients = (_texts(values.get(key, ())) for key in WORDS)
     name = names[0] if names else f"{folder.name}-{row}"
     image, mask = values["image"], values["mask"]
     reading = [options.label, as_hashed(options.window), *filter(None, [options.ignore])]
@@ -223,47 +114,3 @@ def _texts(value: Any) -> list[str]:
     items = np.ravel(np.array(value, object))
     texts = (item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in items)
     return [text for text in texts if text.strip()]
-
-
-def _is_picture(feature: tfds.features.FeatureConnector) -> bool:
-    return isinstance(feature, tfds.features.Image | tfds.features.Tensor) and len(feature.shape) >= 2
-
-
-def _raw_records(builder: tfds.core.DatasetBuilder, split: str, folder: epath.Path) -> Any:
-    kind, paths = builder.info.file_format, builder.info.splits[split].filepaths
-    if missing := [path for path in paths if not path.exists()]:
-        raise UserError(f"{folder / missing[0].name} is missing. Copy or prepare the data set again.")
-    if kind == tfds.core.FileFormat.ARRAY_RECORD:
-        return builder.as_data_source(split, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES)
-    if kind in (None, tfds.core.FileFormat.TFRECORD):
-        return _TFRecords(paths, folder)
-    raise UserError(f"{folder} is stored as {kind.value}. Prepare it as array_record or tfrecord.")
-
-
-class _TFRecords:
-    """TFDS reads its default format only through TensorFlow.
-
-    A record is an 8-byte length, a 4-byte checksum, the data, and another checksum.
-    """
-
-    def __init__(self, paths: Sequence[epath.Path], folder: epath.Path) -> None:
-        self._places = []
-        for path in paths:
-            start, size = 0, path.stat().length
-            with path.open("rb") as file:
-                while start < size:
-                    file.seek(start)
-                    length = int.from_bytes(file.read(8), "little")
-                    self._places.append((path, start + 12, length))
-                    start += length + 16
-            if start != size:
-                raise UserError(f"{folder / path.name} is cut short. Copy or prepare the data set again.")
-
-    def __len__(self) -> int:
-        return len(self._places)
-
-    def __getitem__(self, row: int) -> bytes:
-        path, start, length = self._places[row]
-        with path.open("rb") as file:
-            file.seek(start)
-            return file.read(length)
