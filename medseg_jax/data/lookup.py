@@ -12,6 +12,7 @@ from medseg_jax.data.formats.images import is_image, stem_of
 from medseg_jax.data.formats.split_names import SPLITS, split_named
 from medseg_jax.errors import UserError
 
+_MAX_ENDING = 8
 _ABSOLUTE = re.compile(r"[A-Za-z]:/|[/~]|\w+://")
 
 
@@ -58,6 +59,7 @@ class ImageFinder:
     def __init__(self) -> None:
         self._index = functools.cache(_index_images)
         self._children = functools.cache(_index_children)
+        self._descend = functools.cache(self._folder_at)
         self._numbers = functools.cache(_index_numbers)
 
     def find(self, name: str, *folders: epath.Path | None) -> epath.Path | None:
@@ -77,7 +79,8 @@ class ImageFinder:
         present = list(filter(None, folders))
         # Where its folder exists, the file is just missing.
         moved = not any(self._descend(folder, "/".join(parents)).is_dir() for folder in present)
-        for start in range(len(parents) + is_absolute(name) if moved else 1):
+        endings = range(1, len(parents) + is_absolute(name))[-_MAX_ENDING:] if moved else ()
+        for start in (0, *endings):
             for folder in present:
                 inner = self._descend(folder, "/".join(parents[start:]))
                 if path := self.find(base, inner):
@@ -86,7 +89,7 @@ class ImageFinder:
                     return _only(name, matches)
         return None
 
-    def _descend(self, folder: epath.Path, relative: str) -> epath.Path:
+    def _folder_at(self, folder: epath.Path, relative: str) -> epath.Path:
         if relative.startswith("/") or "://" in relative:
             return epath.Path(relative)
         for part in filter(None, relative.split("/")):

@@ -26,7 +26,7 @@ _HEADINGS = {
         "(patient|subject)(id)?",
         f"{_PERSON}{_NUMBER}|(person|individual|animal){_NUMBER}|{_NUMBER}(patient|paciente)",
         f"{_PERSON}s?|person|pid|mrn|medicalrecord{_NUMBER}|(hospital|nhs){_NUMBER}|pseudonym",
-        f"{_PERSON}name",
+        f"{_PERSON}s?name",
     ),
     # These stand in for a patient, and may be anything else, so the layout judges them.
     "visit": (f"case{_NUMBER}?", f"(study|exam|accession)(instance)?{_NUMBER}"),

@@ -36,7 +36,8 @@ def workbook_grids(path: epath.Path, content: bytes) -> list[Grid]:
     except UserError:
         raise
     except Exception as error:  # From the archive, the XML parser or openpyxl.
-        raise UserError(f"{path} is not an Excel workbook ({error}). Save it again as XLSX.") from error
+        cause = str(error.__cause__ or error).partition("\n")[0][:100]
+        raise UserError(f"{path} is not an Excel workbook ({cause}). Save it again as XLSX.") from error
 
 
 def _lines(path: epath.Path, sheet: Any) -> list[Line]:

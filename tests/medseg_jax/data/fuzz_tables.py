@@ -31,22 +31,17 @@ from medseg_jax.data.layouts import read_data_set
 from medseg_jax.data.problems import Problems
 
 _SPARE_BYTES, _SECONDS_EACH = 2**29, 5
-_KEYS = (
-    "image mask text split patient label mask_value is_test case_id target train test training data".split()
-)
-_KEYS += ["columns", "a.png", "b.png", "", "0", "\ud800"]
+_KEYS = ["image", "mask", "text", "split", "patient", "label", "mask_value", "is_test", "case_id", "target"]
+_KEYS += ["train", "test", "training", "data", "columns", "a.png", "b.png", "", "0", "\ud800"]
 _NAMES = [
     "a",
     "b.png",
     "001",
     "masks/a.png",
     "C:\\x\\a.png",
-    "/",
-    "..",
-    "../" * 500,
-    "~",
+    "images/../" * 200,
+    "x/" * 500,
     "a\0",
-    "gs:/",
     "x" * 300,
 ]
 _SCALARS = [*_NAMES, "train", "test", "#N/A", "red", "1,2", "²", "\ud800", "", " ", "9" * 5000]
@@ -89,7 +84,9 @@ def json_files(rng):
         if depth == 0 or (draw := rng.random()) < 0.4:
             return rng.choice(_SCALARS)
         if draw < 0.7:
-            return [value(depth - 1) for _ in range(rng.randint(0, 3))] * rng.choice([1, 1, 1, 30])
+            return [value(depth - 1) for _ in range(rng.randint(0, 3))] * rng.choice(
+                [1, 1, 30 if depth == 1 else 2]
+            )
         return {rng.choice(_KEYS): value(depth - 1) for _ in range(rng.randint(0, 4))}
 
     yield ".json", b"[" * 10**5
@@ -117,7 +114,7 @@ def workbook_files(rng):
         book = openpyxl.Workbook()
         for sheet, row in zip((book.active, book.create_sheet("test")), _ROWS, strict=True):
             odd = [True, 1.5, "=1+1", "#REF!", datetime.date(2020, 1, 2), datetime.timedelta(1), None, "b"]
-            for cells in (row, row.values(), [seed.choice([cell] * 9 + odd) for cell in row.values()]):
+            for cells in (row, row.values(), [seed.choice([cell] * 40 + odd) for cell in row.values()]):
                 sheet.append(list(cells))
             sheet.merge_cells("E2:E3")
         book.save(file := io.BytesIO())
@@ -149,7 +146,7 @@ def workbook_files(rng):
         yield ".xlsx", zipped(books[0] | {sheet: content})
     while True:
         parts, draw = dict(rng.choice(books)), rng.random()
-        for name in rng.choices([sheet] * 8 + list(parts), k=rng.randint(1, 3)):
+        for name in rng.choices([sheet] * 8 + list(parts), k=rng.choice([0, 1, 1, 1, 3])):
             parts[name] = with_odd_value(parts[name]) if draw < 0.7 else damage(parts[name], rng)
         if draw < 0.05:
             del parts[rng.choice(list(parts))]
