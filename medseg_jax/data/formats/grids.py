@@ -17,10 +17,11 @@ Line = tuple[int, dict[int, object]]
 
 
 class Grid(NamedTuple):
-    """`sheet` is its name in a workbook."""
+    """`sheet` is its name in a workbook. A `.txt` file `may_be_prose`, with quotation marks anywhere."""
 
     lines: Iterable[Line]
     sheet: str | None = None
+    may_be_prose: bool = False
 
 
 def limit_size(path: epath.Path, size: int) -> None:

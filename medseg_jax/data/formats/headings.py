@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from medseg_jax.data.formats.images import IMAGE_SUFFIXES
-from medseg_jax.data.formats.split_names import split_named, splits_mentioned
+from medseg_jax.data.formats.split_names import SPLIT_NAMES, split_named, splits_mentioned
 from medseg_jax.errors import UserError
 
 _NUMBER = "(id|identifier|no|nr|num|number|code|uid|key|ref|index|idx)"
@@ -41,7 +41,6 @@ _PATTERN = re.compile(
     )
 )
 MASK_WORD = re.compile("label|mask|seg|annot|target|truth|contour|(?<![a-z])(gt|roi)", re.I)
-_FLAG = re.compile(r"(?:is|in|for|usefor)?(.+?)(?:flag)?")
 _TRUTHS = {
     **dict.fromkeys(("1", "1.0", "true", "t", "yes", "y", "x"), True),
     **dict.fromkeys(("0", "0.0", "false", "f", "no", "n", ""), False),
@@ -86,14 +85,10 @@ def split_flags(header: Mapping[int, str], columns: Mapping[int, Column]) -> dic
     """The split of each column such as `is_test` that holds only yes and no."""
     flags = {}
     for index, heading in header.items():
-        if (split := flagged_split(heading)) and all(c.lower() in _TRUTHS for c in columns[index].values()):
+        cells = columns[index].values()
+        if (split := _split_in(heading)) and cells and all(cell.lower() in _TRUTHS for cell in cells):
             flags[index] = split
     return flags
-
-
-def flagged_split(heading: str) -> str | None:
-    match = _FLAG.fullmatch(_plain(heading))
-    return match and ("test" if match[1] in ("holdout", "heldout") else split_named(match[1]))
 
 
 def is_yes(cell: str) -> bool:
@@ -102,6 +97,11 @@ def is_yes(cell: str) -> bool:
 
 def names_a_file(cell: str) -> bool:
     return cell.lower().endswith(IMAGE_SUFFIXES)
+
+
+def _split_in(heading: str) -> str | None:
+    word = re.sub("^(is|in|for|usefor)|(set|split|flag)$", "", _plain(heading))
+    return "test" if word in ("holdout", "heldout") else SPLIT_NAMES.get(word)
 
 
 def _plain(heading: str) -> str:
@@ -114,12 +114,13 @@ def _are_files(cells: Sequence[str]) -> bool:
 
 
 def _are_splits(cells: Sequence[str]) -> bool:
-    """Mostly their names, or a few words of which one is train. `valid` alone is a verdict."""
+    """Mostly their names, or a few words with train, or with two splits. `valid` alone is a verdict."""
     distinct = set(cells)
-    if {cell.lower() for cell in distinct} in ({"valid"}, {"valid", "invalid"}):
+    if {cell.lower() for cell in distinct} <= {"valid", "invalid"}:
         return False
-    if len(distinct) <= 5 and any(
-        "train" in splits_mentioned(cell) for cell in distinct if len(cell) < 20 and not names_a_file(cell)
+    words = [cell for cell in distinct if len(cell) < 20 and not names_a_file(cell)]
+    if len(distinct) <= 5 and (
+        "train" in map(split_named, words) or len(set().union(*map(splits_mentioned, words))) > 1
     ):
         return True
     return 2 * sum(len(cell) < 20 and split_named(cell) is not None for cell in cells) > len(cells)

@@ -49,6 +49,8 @@ def _entries(path: epath.Path, content: Any) -> list[Entry]:
         return [{"image": k, **(v if isinstance(v, dict) else {"text": v})} for k, v in content.items()]
     if splits := {key: value for key, value in content.items() if split_named(key)}:
         return _by_split(path, content, splits)
+    if any(isinstance(value, str) and names_a_file(value) for value in content.values()):
+        return []  # One image's annotations, as LabelMe writes them.
     if lists := [value for value in content.values() if _has_objects(value)]:
         return _objects(path, lists[0]) if len(lists) == 1 else []
     if "columns" in content and all(isinstance(content.get(key), list) for key in ("columns", "data")):

@@ -40,15 +40,7 @@ class NoHeader(NamedTuple):
 def read_sheet(where: str, grid: Grid, problems: Problems) -> Sheet | NoHeader:
     """The header is the first row with an image column, where a heading or the cells show another."""
     lines = (line for line in grid.lines if any(map(_as_text, line[1].values())))
-    head: list[Line] = []
-    start = None
-    for line in itertools.islice(lines, _MAX_TITLE_ROWS):
-        head.append(line)
-        names = {meaning[0] for meaning in map(headings.meaning_of, _texts(line).values()) if meaning}
-        if "image" in names and len(line[1]) > 1 and (start is None or names & _DECISIVE):
-            start = len(head) - 1
-            if names & _DECISIVE:
-                break
+    head, start = _up_to_header(lines, grid.may_be_prose)
     if start is not None:
         above, header = head[:start], _texts(head[start])
         sheet = _below(where, header, itertools.chain(head[start + 1 :], lines), grid.sheet, problems)
@@ -60,6 +52,24 @@ def read_sheet(where: str, grid: Grid, problems: Problems) -> Sheet | NoHeader:
                     )
             return sheet
     return NoHeader([list(_texts(line).values()) for line in head], grid.sheet)
+
+
+def _up_to_header(lines: Iterator[Line], may_be_prose: bool) -> tuple[list[Line], int | None]:
+    """The lines that were taken, and which of them may be the header."""
+    head: list[Line] = []
+    start = None
+    try:
+        for line in itertools.islice(lines, _MAX_TITLE_ROWS):
+            head.append(line)
+            names = {meaning[0] for meaning in map(headings.meaning_of, _texts(line).values()) if meaning}
+            if "image" in names and names & _DECISIVE:
+                return head, len(head) - 1
+            if "image" in names and len(line[1]) > 1 and start is None:
+                start = len(head) - 1
+    except UserError:
+        if start is not None or not may_be_prose:
+            raise
+    return head, start
 
 
 def _below(

@@ -96,7 +96,7 @@ def read_table(path: epath.Path, problems: Problems | None = None) -> list[Table
     sheets, others = [s for s in read if isinstance(s, Sheet)], [s for s in read if isinstance(s, NoHeader)]
     if not sheets:
         raise NoHeaderError(
-            f"{path} has no header row. It needs a column image, with text or mask or both.", others
+            f"{path} has no header row. It needs a column image, with text, mask or split.", others
         )
     rows = _joined(path, [sheet for sheet in sheets if sheet.rows])
     if not rows and len(problems.found) == earlier:
@@ -119,6 +119,9 @@ def columns_hinted(grid: NoHeader) -> set[str]:
         hinted.add("split")
     if grid.cells and len(grid.cells[0]) > 1 and all(any(map(headings.names_a_file, c)) for c in grid.cells):
         hinted.add("text")  # Rows without any header.
+    sentences = sum(any(cell.count(" ") > 2 for cell in cells) for cells in grid.cells)
+    if "image" in hinted and 2 * sentences >= len(grid.cells):
+        hinted.add("text")
     return hinted & {"mask", "text", "split", "patient"}
 
 
@@ -144,7 +147,7 @@ def _read_sheets(path: epath.Path, content: bytes, problems: Problems) -> list[S
 def _joined(path: epath.Path, sheets: list[Sheet]) -> list[TableRow]:
     """Among several sheets, names give the splits. Others may not repeat rows, as an old copy would."""
     splits = [splits_mentioned(sheet.name or "") for sheet in sheets]
-    are_splits = any(splits) and (len(sheets) > 1 or split_named(sheets[0].name or ""))
+    are_splits = any(splits) and len(sheets) > 1
     rows: list[TableRow] = []
     first: dict[tuple[str, ...], Sheet] = {}
     for sheet, mentioned in zip(sheets, splits, strict=True):

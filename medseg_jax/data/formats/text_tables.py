@@ -21,7 +21,8 @@ def text_grids(path: epath.Path, content: bytes) -> Iterator[Grid]:
         text = content.decode(json.detect_encoding(content), "surrogateescape")
     except UnicodeDecodeError:
         raise not_text(path) from None
-    return (Grid(_lines(path, text, separator)) for separator in ",;\t|")
+    may_be_prose = path.suffix.lower() == ".txt"
+    return (Grid(_lines(path, text, separator), None, may_be_prose) for separator in ",;\t|")
 
 
 def not_text(path: epath.Path) -> UserError:

@@ -77,7 +77,7 @@ def _case_of(
 
 def _keys(image: epath.Path) -> list[str]:
     """A row may name the mask."""
-    return [fold(pattern.format(stem_of(image))) for pattern in reversed(MASK_STEMS)]
+    return [fold(pattern.format(stem_of(image))) for pattern in MASK_STEMS]
 
 
 def _rows_of(image: epath.Path, choices: tuple[list[Rows], ...]) -> list[TableRow]:

@@ -6,7 +6,7 @@ from etils import epath
 
 from medseg_jax.data.formats.split_names import split_named, splits_mentioned
 from medseg_jax.data.formats.tables import NoHeaderError, TableRow, columns_hinted, is_table, read_table
-from medseg_jax.data.lookup import children
+from medseg_jax.data.lookup import child, children, split_children
 from medseg_jax.data.problems import Problems
 from medseg_jax.errors import UserError
 
@@ -29,6 +29,8 @@ def tables_in(folder: epath.Path, problems: Problems | None = None) -> dict[epat
         elif path.suffix.lower() in _UNREADABLE and not path.name.startswith((".", "~$")):
             others.append(({"text"} | _named_after(path), f"{path} cannot be read. Save it as XLSX."))
     present = {column for rows in tables.values() for row in rows[:1] for column in row.cells}
+    if others and _has_folders_for_splits(folder):
+        present.add("split")
     for hinted, message in others:
         if hinted - present - ({"mask"} if tables else set()):
             raise UserError(f"{message} If it has nothing to do with prompts or splits, move it out.")
@@ -44,6 +46,10 @@ def splits_of(folder: epath.Path, tables: list[epath.Path]) -> list[str | None]:
         names = ", ".join(table.name for table in tables)
         raise UserError(f"{folder} holds several tables ({names}). Join them, or give `data` the one to use.")
     return [each.pop() for each in mentioned]
+
+
+def _has_folders_for_splits(folder: epath.Path) -> bool:
+    return bool(split_named(folder.name) or split_children(folder) or child(folder, "imagesTr"))
 
 
 def _named_after(path: epath.Path) -> set[str]:

@@ -37,11 +37,9 @@ def with_labels(cases: Sequence[Case], rows: Sequence[TableRow], options: Option
                 f"{rows[0].where} and those below give their own labels. Leave `data.label` unset."
             )
         return [case.but(label=case.label or options.label) for case in labelled]
-    if options.label:
+    if options.label or not _masks_hold_labels(labelled):
         return list(cases)
-    # Class 0 is the background, or else the first of the diagnoses.
-    labelled = [case.but(label=None) if case.label == "0" else case for case in labelled]
-    return labelled if _masks_hold_labels(labelled) else list(cases)
+    return [case.but(label=None) if case.label == "0" else case for case in labelled]
 
 
 def _as_label(cell: str) -> str | None:
@@ -62,7 +60,7 @@ def _masks_hold_labels(cases: Sequence[Case]) -> bool:
     """Whether each label is in a mask of its rows, and they are needed to read the masks."""
     by_label = collections.defaultdict(list)
     for case in cases:
-        if case.label:
+        if case.label not in (None, "0"):
             by_label[case.label].append(case)
     has_several = False
     for label, own in by_label.items():
@@ -75,7 +73,6 @@ def _masks_hold_labels(cases: Sequence[Case]) -> bool:
             return False
     if not has_several:
         return len(by_label) > 1
-    # One prompt that asks for different parts is likelier a grade. The masks are then refused as they are.
-    return len({(case.prompts, case.label) for case in cases if case.label}) == len(
-        {case.prompts for case in cases if case.label}
-    )
+    # A class 0, or one prompt with several labels, is likelier a grade. Such masks then ask for `data.label`.
+    asked = {(case.prompts, case.label) for case in cases if case.label}
+    return len(dict(asked)) == len(asked) and all(label != "0" for _, label in asked)

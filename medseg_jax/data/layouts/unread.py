@@ -8,11 +8,12 @@ from etils import epath
 
 from medseg_jax.data.case import Case
 from medseg_jax.data.formats.images import is_image
-from medseg_jax.data.formats.split_names import split_named, splits_mentioned
-from medseg_jax.data.lookup import children
+from medseg_jax.data.formats.split_names import SPLIT_NAMES, split_named, splits_mentioned
+from medseg_jax.data.lookup import children, images_in
 from medseg_jax.data.problems import Problems
 
 _HELD_OUT = re.compile("hold.?out|held.?out|external|unseen|^eval", re.I)
+_IMAGES = re.compile("ima?ge?s?|scan|frame", re.I)
 _MASKS = re.compile("mask|label|truth|^gts?$", re.I)
 
 
@@ -23,20 +24,37 @@ def report_unread_folders(root: epath.Path, cases: Sequence[Case], problems: Pro
         while (path := os.path.dirname(path)) not in used and path.startswith(f"{root}/"):
             used.add(path)
     beside_splits = {os.path.dirname(path) for path in used if split_named(os.path.basename(path))}
+    unread = []
     for parent in sorted({str(root), *beside_splits}):
-        for folder in children(epath.Path(parent)):
-            if str(folder) in used or folder.name.startswith((".", "__")):
-                continue
-            is_split = splits_mentioned(folder.name) or _HELD_OUT.search(folder.name)
-            if _holds_masks(folder, 2) if is_split else parent in beside_splits and _holds_masks(folder, 1):
-                problems.report(
-                    f"{folder} holds masks that would be left out. Make it part of train, val or test, or "
-                    f"move it out of {parent}. To read only a table's rows, give `data` the table."
-                )
+        inside = children(epath.Path(parent))
+        spare = [path for path in inside if str(path) not in used and not path.name.startswith((".", "__"))]
+        likely = [path for path in spare if parent in beside_splits or _is_named_as_split(path)]
+        unread += _masks_with_images(likely) + [folder for folder in likely if _holds_pairs(folder)]
+        # As in masks/test/, beside the masks that were read.
+        for masks in (path for path in inside if str(path) in used and _MASKS.search(path.name)):
+            inner = (masks / name for name in (*SPLIT_NAMES, *map(str.title, SPLIT_NAMES)))
+            unread += [folder for folder in inner if str(folder) not in used and images_in(folder)]
+    for folder in unread:
+        problems.report(
+            f"{folder} holds masks that would be left out. Give each split a folder train, val or test, or "
+            "move this one out of the data. To read only a table's rows, give `data` the table."
+        )
 
 
-def _holds_masks(folder: epath.Path, depth: int) -> bool:
+def _is_named_as_split(path: epath.Path) -> bool:
+    return bool(splits_mentioned(path.name) or _HELD_OUT.search(path.name))
+
+
+def _masks_with_images(paths: Sequence[epath.Path]) -> list[epath.Path]:
+    """Masks alone may be predictions."""
+    if not any(_IMAGES.search(path.name) and path.is_dir() for path in paths):
+        return []
+    return [path for path in paths if _MASKS.search(path.name) and images_in(path)]
+
+
+def _holds_pairs(folder: epath.Path) -> bool:
     inside = children(folder)
-    if _MASKS.search(folder.name) and any(map(is_image, inside)):
+    if split_named(folder.name) and any(_MASKS.search(path.name) for path in inside):
         return True
-    return depth > 0 and any(_holds_masks(path, depth - 1) for path in inside if not is_image(path))
+    nested = [children(path) for path in inside if not is_image(path)] if _is_named_as_split(folder) else []
+    return any(map(_masks_with_images, (inside, *nested)))

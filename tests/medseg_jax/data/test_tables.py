@@ -134,6 +134,7 @@ def test_splits_are_read_as_people_mark_them(folder, name, content, splits):
         ("t.csv", "image,mask\na,rater2/a.png", "'rater2/a.png' is not in"),
         ("t.csv", "image,text,mask_value\na,x,liver", "no mask value"),
         ("t.csv", "Name,Patient\na,p1", "no header row"),
+        ("t.csv", "image,Befund\na,one cyst at the left", "no header row"),
         ("test.txt", "c\n", r"test\.txt has no header row"),
         ("t.xls", "", "Save it as XLSX"),
         ("prompts.json", '{"a": "x"}', "is no table"),
@@ -220,6 +221,7 @@ def test_a_link_to_a_table_finds_images_beside_it_or_else_beside_its_target(tmp_
         (BINARY, "a,cyst,0\nb,cyst,1", None, [None, None]),
         (BINARY // 255, "a,cyst,1\nb,mass,2", None, [None, None]),
         (PARTS, "a,tumour,1\nb,tumour,2", "2", ["2", "2"]),
+        (PARTS, "a,healthy,0\nb,tumour,1", None, [None, None]),
         (PARTS, "a,tumour,1\nb,tumour,2", None, [None, None]),
     ],
 )
@@ -286,6 +288,8 @@ def test_other_tables_hide_nothing_and_tables_of_splits_go_together(folder):
     (folder / "diagnoses.csv").write_bytes("Name,Diagnosis\na,bénin".encode("latin-1"))
     (folder / "grades.csv").write_text("filename,label\na.png,1\nz.png,0")
     (folder / "clinic.csv").write_text("patient_id,age\n1,60")
+    (folder / "notes.txt").write_text('"Blurred, says Ann')
+    (folder / "a.json").write_text('{"imagePath": "a.png", "shapes": [{"label": "x", "description": ""}]}')
     (folder / "README.txt").write_text("images, masks\nAll by Ann")
     assert fields(folder, "name") == ["a", "b", "c"]
     (folder / "train.csv").write_text("image,text\na,x")
@@ -296,6 +300,8 @@ def test_other_tables_hide_nothing_and_tables_of_splits_go_together(folder):
 def test_no_split_folder_is_dropped(tmp_path):
     for name in ("TestSet", "train", "validation_data"):
         write_pairs(tmp_path / name, "a", "b")
+    write_files(tmp_path, "predictions/masks/a")
+    (tmp_path / "train.txt").write_text("a\nb")
     assert fields(tmp_path, "split")[::2] == ["test", "train", "val"]
     (tmp_path / "train/t.csv").write_text("image,split\na,train\nb,val")
     assert fields(tmp_path, "split")[2:4] == ["train", "val"]
@@ -304,9 +310,12 @@ def test_no_split_folder_is_dropped(tmp_path):
         read(tmp_path)
 
 
-@pytest.mark.parametrize(("beside", "named"), [("test", "masks"), ("external/CVC", "external")])
+@pytest.mark.parametrize(
+    ("beside", "named"),
+    [("test/{}", "masks"), ("external/CVC/{}", "external"), ("test_{}", "test_masks"), ("{}/val", "val")],
+)
 def test_plain_folders_and_held_out_ones_do_not_hide_each_other(folder, beside, named):
-    write_pairs(folder / beside, "a")
+    write_files(folder, *(f"{beside.format(kind)}/a" for kind in ("images", "masks")))
     with pytest.raises(UserError, match=f"{named} holds masks that would be left out"):
         read(folder)
 
