@@ -1,11 +1,20 @@
 """A seeded validation split, for the data sets that bring none."""
 
-import collections
 import hashlib
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
-from medseg_jax.data.checks.duplicates import NEAR
-from medseg_jax.data.groups import COPY, FIRM, comparable, exact_links, groups_of, near_links
+from medseg_jax.data.checks.duplicates import NEAR, obvious_twins
+from medseg_jax.data.groups import (
+    COPY,
+    FIRM,
+    Link,
+    comparable,
+    exact_links,
+    groups_of,
+    miniatures_of,
+    near_links,
+)
 from medseg_jax.data.memory import Seen, recognise
 from medseg_jax.data.store import Example
 
@@ -45,6 +54,7 @@ class _Draw:
         settled = {self.places[index][0] for index in self._given_val}
         # Those that may be drawn, with their data sets.
         self.free = {i: k for i, (k, _) in enumerate(self.places) if fraction and k not in settled}
+        self._sizes, self._targets = self._tally(self.free)
 
     def without_leaks(self) -> set[int]:
         examples, count = self.examples, len(self.examples)
@@ -52,8 +62,10 @@ class _Draw:
         trained, validated = (recognise(examples, self._seen, split) for split in ("train", "val"))
         barred = trained.any() | set(range(count)) - self.free.keys() - self._given_val
         plain = self._take(groups_of(count, links, FIRM), barred, validated.any())
-        # Each image's likeliest twin finds most chains at once. Trying the outcome finds the rest.
-        links += near_links(examples, shown, shown, shortlist=1)
+        # A quick look finds most chains at once. Checking each outcome as `data check` would finds the rest.
+        links += [
+            Link(shown[a], shown[b], how) for a, b, how in obvious_twins(miniatures_of(examples, shown))
+        ]
         for strength in _STRENGTHS:
             groups = groups_of(count, links, strength)
             while self._is_fair(held := self._take(groups, barred, validated.any()), plain):
@@ -73,41 +85,42 @@ class _Draw:
 
     def _take(self, groups: list[list[int]], barred: set[int], preferred: set[int]) -> set[int]:
         """Whole groups, until each data set has given its share and a target. It keeps a target too."""
-        sizes, targets = self._tally(list(self.free))
-        taken, taken_targets, held = collections.Counter[int](), collections.Counter[int](), set[int]()
-        candidates = []
-        for group in filter(barred.isdisjoint, groups):
-            own, own_targets = self._tally(group)
-            # A group far larger than the share, such as the patient "unknown", comes last.
-            is_large = any(n > 2 * self._fraction * sizes[k] for k, n in own.items())
-            is_most = any(n > sizes[k] / 2 for k, n in own.items())
-            is_bound = not self._given_val.isdisjoint(group)
-            order = (not is_bound, preferred.isdisjoint(group), is_most, is_large, self._rank(group))
-            candidates.append((order, is_bound, is_large, own, own_targets, group))
+        sizes, targets = self._sizes, self._targets
+        taken, taken_targets, held = Counter[int](), Counter[int](), set[int]()
 
-        for _, is_bound, is_large, own, own_targets, group in sorted(candidates, key=lambda each: each[0]):
-            is_needed = any(
-                (taken[k] < self._fraction * sizes[k] and not (is_large and taken[k]))
-                or (own_targets[k] and not taken_targets[k])
-                for k in own
+        def order(group: list[int]) -> tuple[object, ...]:
+            is_free = self._given_val.isdisjoint(group)
+            return is_free, preferred.isdisjoint(group), self._excess(group), self._rank(group)
+
+        for group in sorted(filter(barred.isdisjoint, groups), key=order):
+            short = {k for k in sizes if taken[k] < self._fraction * sizes[k]}
+            untargeted = targets.keys() - taken_targets.keys()
+            is_bound = not self._given_val.isdisjoint(group)
+            if not (is_bound or short or untargeted):
+                break
+            own, own_targets = self._tally(group)
+            fills = any(k in short and not (taken[k] and self._excess(group)) for k in own)
+            is_last = any(taken[k] + n == sizes[k] for k, n in own.items()) or any(
+                taken_targets[k] + n == targets[k] for k, n in own_targets.items()
             )
-            is_last = any(
-                taken[k] + own[k] == sizes[k] or 0 < taken_targets[k] + own_targets[k] == targets[k]
-                for k in own
-            )
-            if is_bound or (is_needed and not is_last):
-                taken.update(own)
-                taken_targets.update(own_targets)
+            if is_bound or ((fills or untargeted & own_targets.keys()) and not is_last):
+                taken, taken_targets = taken + own, taken_targets + own_targets
                 held.update(index for index in group if index in self.free)
         # Empty masks alone would choose the model that predicts least.
-        return held if taken_targets.total() or self._given_val or not targets.total() else set()
+        return held if taken_targets or self._given_val or not targets else set()
 
-    def _tally(self, indices: list[int]) -> tuple[collections.Counter[int], collections.Counter[int]]:
+    def _excess(self, group: list[int]) -> int:
+        """1 for a group far above a share, such as the patient "unknown", and 2 for most of a data set."""
+        if len(group) == 1:
+            return 0
+        part = max((n / self._sizes[k] for k, n in self._tally(group)[0].items()), default=0)
+        return (part > 2 * self._fraction) + (part > max(2 * self._fraction, 0.5))
+
+    def _tally(self, indices: Iterable[int]) -> tuple[Counter[int], Counter[int]]:
         """By data set, how many are free, and how many of those have a target."""
         free = [index for index in indices if index in self.free]
-        with_truth = (index for index in free if self.examples[index].has_truth())
-        return collections.Counter(map(self.free.__getitem__, free)), collections.Counter(
-            map(self.free.__getitem__, with_truth)
+        return Counter(self.free[i] for i in free), Counter(
+            self.free[i] for i in free if self.examples[i].has_truth()
         )
 
     def _rank(self, group: list[int]) -> bytes:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from medseg_jax.data.checks.duplicates import is_blank, similar
+from medseg_jax.data.checks.duplicates import Miniature, similar
 from medseg_jax.data.patients import Patient
 from medseg_jax.data.store import Example
 
@@ -31,24 +31,25 @@ def identity_of(example: Example) -> str | None:
 
 def is_filler(example: Example) -> bool:
     """A blank slice of a patient's series, which another patient's may equal."""
-    case, miniature = example.case, example.summary.miniature
-    return bool(case.patient) and case.slice is None and miniature is not None and is_blank(miniature)
+    return example.summary.is_blank and bool(example.case.patient) and example.case.slice is None
 
 
 def comparable(examples: Sequence[Example]) -> list[int]:
-    """The indices of those with a miniature that shows something."""
-    miniatures = (example.summary.miniature for example in examples)
-    return [index for index, each in enumerate(miniatures) if each is not None and not is_blank(each)]
+    """The indices of those that have a miniature."""
+    return [index for index, example in enumerate(examples) if example.summary.miniature is not None]
+
+
+def miniatures_of(examples: Sequence[Example], indices: Iterable[int]) -> list[Miniature]:
+    return [each for index in indices if (each := examples[index].summary.miniature) is not None]
 
 
 def exact_links(examples: Sequence[Example]) -> Iterator[Link]:
     """A patient's examples, a volume's slices, and copies of a file or of its pixels."""
     firsts: dict[Hashable, int] = {}
-    shown = set(comparable(examples))
     for index, example in enumerate(examples):
-        case, (has_truth, miniature) = example.case, example.summary
+        case, (has_truth, _, miniature) = example.case, example.summary
         names: list[Hashable] = [] if is_filler(example) else [example.image_digest]
-        if miniature is not None and index in shown:
+        if miniature is not None:
             names.append(miniature.tobytes())
         strengths = (COPY, FIRM) if has_truth or case.slice is not None else (COPY,)
         keys = [(name, strength) for name in names for strength in strengths]
@@ -57,13 +58,10 @@ def exact_links(examples: Sequence[Example]) -> Iterator[Link]:
                 yield Link(first, index, key[1])
 
 
-def near_links(
-    examples: Sequence[Example], known: Sequence[int], others: Sequence[int], **options: int
-) -> Iterator[Link]:
+def near_links(examples: Sequence[Example], known: Sequence[int], others: Sequence[int]) -> Iterator[Link]:
     """Near-duplicates, as `data check` finds them, between two lists of `comparable` indices."""
-    first, second = ([examples[index].summary.miniature for index in part] for part in (known, others))
-    for a, b, similarity in similar(first, first if known is others else second, **options):  # type: ignore[arg-type]
-        yield Link(known[a], others[b], min(similarity, COPY))
+    for first, second, similarity in similar(miniatures_of(examples, known), miniatures_of(examples, others)):
+        yield Link(known[first], others[second], similarity)
 
 
 def groups_of(count: int, links: Iterable[Link], strength: float) -> list[list[int]]:

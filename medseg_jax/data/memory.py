@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from etils import epath
 
-from medseg_jax.data.checks.duplicates import Miniature
-from medseg_jax.data.groups import comparable, identity_of, is_filler
+from medseg_jax.data.groups import comparable, identity_of, is_filler, miniatures_of
 from medseg_jax.data.sketches import are_among, sketches_of
 from medseg_jax.data.store import Example
 from medseg_jax.storage.files import read_versioned_json, write_json
@@ -39,7 +38,7 @@ def add_seen(seen: Seen, splits: Mapping[str, Sequence[Example]]) -> dict[str, l
     for name in _MET:
         examples = splits[name]
         added[name] = {example.image_digest for example in examples}
-        added[name + _SKETCHES] = set(sketches_of(_miniatures(examples, comparable(examples))))
+        added[name + _SKETCHES] = set(sketches_of(miniatures_of(examples, comparable(examples))))
     return {key: sorted(values.union(seen.get(key, ()))) for key, values in added.items()}
 
 
@@ -65,8 +64,9 @@ def recognise(examples: Sequence[Example], seen: Seen, split: str) -> Recognised
     """What the model met in this `split`."""
     digests, known = set(seen.get(split, ())), set(seen.get(split + _PATIENTS, ()))
     files = {i for i, e in enumerate(examples) if e.image_digest in digests and not is_filler(e)}
-    others = [index for index in comparable(examples) if index not in files]
-    found = are_among(_miniatures(examples, others), seen.get(split + _SKETCHES, ()))
+    trained = set(seen.get("train", ()))
+    others = [i for i in comparable(examples) if i not in files and examples[i].image_digest not in trained]
+    found = are_among(miniatures_of(examples, others), seen.get(split + _SKETCHES, ()))
     copies = files | whole_images(examples, [i for i, is_copy in zip(others, found, strict=True) if is_copy])
     # Slices that show only the scanner's table are alike in all patients.
     patients = list(map(_patient_of, examples))
@@ -82,7 +82,3 @@ def whole_images(examples: Sequence[Example], indices: Collection[int]) -> set[i
 
 def _patient_of(example: Example) -> str | None:
     return (identity := identity_of(example)) and fingerprint("patient", identity)
-
-
-def _miniatures(examples: Sequence[Example], indices: Sequence[int]) -> list[Miniature]:
-    return [each for index in indices if (each := examples[index].summary.miniature) is not None]

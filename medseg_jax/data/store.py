@@ -20,7 +20,7 @@ from tensorflow_datasets.proto import tf_example_pb2
 
 from medseg_jax.data.batch import IGNORED, Arrays, Rows, stack
 from medseg_jax.data.case import Case, Sample
-from medseg_jax.data.checks.duplicates import SIDE, Miniature, miniature_of
+from medseg_jax.data.checks.duplicates import SIDE, Miniature, is_blank, miniature_of
 from medseg_jax.data.preprocessing import Preprocessing
 from medseg_jax.data.records import InMemory
 from medseg_jax.data.samples import digests_of, map_samples, picture_of
@@ -41,9 +41,10 @@ _READING_CODE = source_fingerprint("medseg_jax.data"), PIL.__version__
 
 
 class Summary(NamedTuple):
-    """What splitting needs of every case, without reading its row. A volume has one miniature, its middle."""
+    """What splitting needs of a case. A blank image has no `miniature`, and a volume only its middle's."""
 
     has_truth: bool = True
+    is_blank: bool = False
     miniature: Miniature | None = None
 
 
@@ -174,7 +175,7 @@ class PreparedCases(OfflineBuilder, skip_registration=True):  # type: ignore[cal
 
 
 def _encode_summaries(summaries: Sequence[Summary]) -> bytes:
-    content, flags = io.BytesIO(), [(each.has_truth, each.miniature is not None) for each in summaries]
+    content, flags = io.BytesIO(), [(*each[:2], each.miniature is not None) for each in summaries]
     miniatures = [each.miniature for each in summaries if each.miniature is not None]
     np.savez(content, flags=flags, miniatures=np.array(miniatures, np.uint8).reshape(-1, SIDE, SIDE))
     return content.getvalue()
@@ -183,7 +184,7 @@ def _encode_summaries(summaries: Sequence[Summary]) -> bytes:
 def _decode_summaries(content: bytes) -> list[Summary]:
     with np.load(io.BytesIO(content)) as arrays:
         flags, miniatures = arrays["flags"].tolist(), iter(arrays["miniatures"])
-    return [Summary(has_truth, next(miniatures) if has_one else None) for has_truth, has_one in flags]
+    return [Summary(truth, blank, next(miniatures) if has_one else None) for truth, blank, has_one in flags]
 
 
 def _prepare_each(
@@ -195,7 +196,9 @@ def _prepare_each(
         sample = read()
         picture, truth, ignored = sample.picture, sample.truth, sample.ignored
         mask = preprocessing.target(truth)
-        summary = Summary(bool(mask.any()), miniature_of(picture.image) if id(case) in middles else None)
+        small = miniature_of(picture.image) if id(case) in middles else None
+        blank = small is not None and is_blank(small)
+        summary = Summary(bool(mask.any()), blank, None if blank else small)
         if ignored is not None:
             mask = np.where(preprocessing.target(ignored), IGNORED, mask)
         arrays = {**preprocessing.inputs(picture.image, sample.attribution), "mask": mask}

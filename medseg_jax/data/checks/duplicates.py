@@ -6,7 +6,8 @@ those by fine detail, which two chest X-rays do not share, however alike their o
 
 import hashlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,9 +19,11 @@ SIDE, _COARSE, _SHORTLIST = 64, 12, 5
 NEAR = 0.55
 # The cycles per image that count as detail, and how many of the miniature's pixels a copy may be shifted by.
 _DETAIL, _MAX_SHIFT = (3, 20), 6
+# The frequencies of a rougher outline, and how alike two such must be for `obvious_twins`.
+_ROUGH, _OBVIOUS = 8, 0.8
 # A scanner puts its frame and labels there.
 _MARGIN = 6
-_BLOCK = 128
+_BLOCK, _LARGEST_UNTHREADED_PRODUCT = 128, 2**18
 Miniature = UInt8[np.ndarray, "s s"]
 
 
@@ -51,8 +54,7 @@ def signature_of(image: Image.Image) -> Signature:
 
 def is_blank(miniature: Miniature) -> bool:
     """Such an image, as at the ends of a series, is a copy of nothing in particular."""
-    content = miniature.tobytes()
-    return content[1:] == content[:-1]
+    return bool(miniature.min() == miniature.max())
 
 
 def find_duplicates(signatures: Mapping[int, Signature], splits: Sequence[Sequence[int]]) -> list[Pair]:
@@ -68,23 +70,38 @@ def find_duplicates(signatures: Mapping[int, Signature], splits: Sequence[Sequen
     return sorted(pairs, key=lambda pair: (not pair.identical, -pair.similarity, pair.first, pair.second))
 
 
-def similar(
-    known: Sequence[Miniature], others: Sequence[Miniature], shortlist: int = _SHORTLIST
-) -> Iterator[tuple[int, int, float]]:
-    """An index of `known`, one of `others`, and their similarity. No image of one list is its own twin."""
+def similar(known: Sequence[Miniature], others: Sequence[Miniature]) -> Iterator[tuple[int, int, float]]:
+    """An index of `known`, one of `others`, and their similarity."""
     if not known or not others:
         return
-    outlines = np.concatenate([_outlines(block) for _, block in blocks(known)])
+    likeness = products_with(_outlines(known))
     for start, block in blocks(others):
-        scores, details, rows = _outlines(block) @ outlines.T, _details(block), np.arange(len(block))
-        if known is others:
-            scores[rows, start + rows] = -np.inf
-        for _ in range(min(shortlist, len(known) - (known is others))):
+        scores, details, rows = likeness(_outlines(list(block))), _details(block), np.arange(len(block))
+        for _ in range(min(_SHORTLIST, len(known))):
             best: Int[np.ndarray, "n"] = scores.argmax(1)
             scores[rows, best] = -np.inf
             similarity = _correlation(details, _details(np.stack([known[index] for index in best])))
             for row in np.flatnonzero(similarity >= NEAR):
                 yield int(best[row]), start + int(row), float(similarity[row])
+
+
+def obvious_twins(miniatures: Sequence[Miniature]) -> Iterator[tuple[int, int, float]]:
+    """As `similar` within one list, but quick: each image is tried with one of much the same outline."""
+    if len(miniatures) < 2:
+        return
+    outlines = _outlines(miniatures, _ROUGH)
+    likeness, pairs = products_with(outlines), set[tuple[int, ...]]()
+    for start in range(0, len(outlines), _BLOCK):
+        scores = likeness(outlines[start : start + _BLOCK])
+        np.fill_diagonal(scores[:, start:], -np.inf)
+        best = enumerate(scores.argmax(1).tolist())
+        pairs.update(tuple(sorted((start + row, twin))) for row, twin in best if scores[row, twin] > _OBVIOUS)
+    firsts, seconds = np.reshape(sorted(pairs), (-1, 2)).T.tolist()
+    sides = (blocks([miniatures[index] for index in side]) for side in (firsts, seconds))
+    for (start, first), (_, second) in zip(*sides, strict=True):
+        for index, similarity in enumerate(_correlation(_details(first), _details(second)).tolist(), start):
+            if similarity >= NEAR:
+                yield firsts[index], seconds[index], similarity
 
 
 def blocks(miniatures: Sequence[Miniature]) -> Iterator[tuple[int, UInt8[np.ndarray, "n s s"]]]:
@@ -101,8 +118,28 @@ def cosine_transform(miniatures: UInt8[np.ndarray, "n s s"], count: int) -> Floa
     return (cosines @ miniatures.astype(np.float32) @ cosines.T * weights).reshape(len(miniatures), -1)
 
 
-def _outlines(miniatures: UInt8[np.ndarray, "n s s"]) -> Float[np.ndarray, "n d"]:
-    vectors = cosine_transform(miniatures, _COARSE)
+def products_with(
+    b: Float[np.ndarray, "m d"],
+) -> Callable[[Float[np.ndarray, "n d"]], Float[np.ndarray, "n m"]]:
+    """`a @ b.T`, in tiles too small to wake BLAS's threads, which would spin for longer than it takes."""
+    side = math.isqrt(_LARGEST_UNTHREADED_PRODUCT // b.shape[1]) // 16 * 16
+
+    def tiled(x: np.ndarray) -> np.ndarray:
+        return np.pad(x, ((0, -len(x) % side), (0, 0))).reshape(-1, side, x.shape[1])
+
+    right = np.ascontiguousarray(tiled(b).mT)
+
+    def products(a: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "n m"]:
+        left = tiled(a)
+        result = np.empty((len(left), side, len(right), side), np.float32)
+        np.matmul(left[:, None], right, out=result.swapaxes(1, 2))
+        return result.reshape(len(left) * side, -1)[: len(a), : len(b)]
+
+    return products
+
+
+def _outlines(miniatures: Sequence[Miniature], count: int = _COARSE) -> Float[np.ndarray, "n d"]:
+    vectors = np.concatenate([cosine_transform(block, count) for _, block in blocks(miniatures)])
     return vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1)
 
 
