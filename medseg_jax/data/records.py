@@ -19,6 +19,7 @@ from medseg_jax.data.formats.split_names import SPLIT_NAMES
 from medseg_jax.data.formats.tables import clean_prompt
 from medseg_jax.data.layouts.completion import complete
 from medseg_jax.data.options import Options
+from medseg_jax.data.patients import Patient
 from medseg_jax.data.problems import Problems
 from medseg_jax.data.samples import mask_of
 from medseg_jax.errors import UserError
@@ -75,8 +76,9 @@ def name_given(record: Any, otherwise: str) -> str:
 
 def as_sequence(items: Any, argument: str) -> Sequence[Any]:
     """Anything with a length and indices stays as it is."""
-    is_iterable = _is_indexed(items) or isinstance(items, Iterable)
-    if isinstance(items, Mapping) or hasattr(items, "columns") or not is_iterable:
+    is_iterable = (_is_indexed(items) or isinstance(items, Iterable)) and getattr(items, "ndim", 1) != 0
+    # A set has no order to pair things by.
+    if isinstance(items, Mapping | set | frozenset) or hasattr(items, "columns") or not is_iterable:
         raise UserError(
             f"{argument} must be a path or a sequence, such as a list, not {type(items).__name__}."
         )
@@ -100,7 +102,8 @@ def as_layer(mask: Any, name: epath.Path) -> Layer:
 
 def prompts_of(text: Any, where: str) -> tuple[str, ...]:
     """From one prompt, several, or None."""
-    texts = [] if text is None else text if isinstance(text, list | tuple | np.ndarray) else [text]
+    text = text.tolist() if isinstance(text, np.ndarray) else text
+    texts = [] if text is None else text if isinstance(text, list | tuple) else [text]
     if wrong := [each for each in texts if not isinstance(each, str)]:
         raise UserError(f"{where}: a prompt must be a string, not {wrong[0]!r}.")
     return tuple(clean_prompt(each, where) for each in texts)
@@ -115,7 +118,8 @@ def split_of(record: Any, where: str) -> str | None:
 
 def patient_of(record: Any) -> str | None:
     patient = field_of(record, "patient")
-    return None if patient is None or patient != patient else str(patient) or None  # NaN is a blank.
+    is_blank = patient is None or patient != patient or not str(patient)  # NaN too.
+    return None if is_blank else Patient(str(patient))
 
 
 def read_records(records: Sequence[Any], settings: DataSettings) -> list[Case]:

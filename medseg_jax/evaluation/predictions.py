@@ -61,7 +61,7 @@ def read_prediction(
     found = distinct(values)
     if correction or _is_probability(layer, found, wanted):
         return values > layer.full_scale // 2, reading._replace(is_probability=True, peak=int(found[-1]))
-    layer, labels = with_exact_labels(layer, frozenset(each for each in wanted if each >= VISIBLE))
+    layer, labels = with_exact_labels(layer, frozenset(e for e in wanted if e >= VISIBLE or not layer.lossy))
     held = [each for each in labels if each != BACKGROUND]
     if len(held) > 1:
         held = [each for each in held if not is_named(layer, each, parse_labels(ignore, "data.ignore"))]
@@ -84,7 +84,7 @@ def read_prediction(
 def _is_probability(layer: Layer, found: Int[np.ndarray, "n"], wanted: frozenset[int]) -> bool:
     if is_colour(int(found[-1])) or layer.aliases or found[0] < 0:
         return False
-    if not (layer.lossy or is_soft(layer.values, found)):
+    if not (layer.lossy or is_soft(layer.values, found, len(wanted) or 1)):
         # A sigmoid never quite reaches 0.
         return bool(0 < found[0] < layer.full_scale / 8 < found[-1]) and wanted.isdisjoint(found.tolist())
     if not (greys := [each for each in wanted if VISIBLE <= each <= WHITE]):
@@ -108,7 +108,6 @@ def settle(
         for each in readings
         if each.labels and each.encoding in encodings and each.peak and not is_colour(each.peak)
     }
-    remarks = ["The predictions are probabilities, and are cut at half of full scale."] * bool(graded)
     rest = [(each, each.labels) for each in readings if each.labels and each.path not in corrections]
     _require_one_label([(each, labels) for each, labels in rest if labels.label is None], truths)
 
@@ -118,6 +117,7 @@ def settle(
     for labels in lacking:
         if not _is_mask_of_the_target(labels, classes, labels.label in found, is_own_label):
             corrections[labels.path] = "empty"
+    remarks = []
     if absent := next((labels for labels in lacking if labels.label not in found), None):
         remarks.append(
             f"No prediction has the label {absent.label}. They hold {written(absent.others)}, which counts "

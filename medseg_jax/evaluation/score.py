@@ -1,34 +1,27 @@
 """Scoring any tool's masks."""
 
-import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-import numpy as np
 from etils import epath
-from jaxtyping import Bool
 from PIL import Image
 
 from medseg_jax.config.recipes import data_settings, flatten
-from medseg_jax.data.formats.images import KINDS, Spacing, is_volume
-from medseg_jax.data.formats.masks import Labels
+from medseg_jax.data.formats.images import KINDS
 from medseg_jax.data.formats.split_names import choose_split_names
-from medseg_jax.data.label_rules import label_problems
 from medseg_jax.data.overlays import thumbnail
 from medseg_jax.data.records import as_sequence, is_one_image, is_path
 from medseg_jax.errors import UserError, suggest
-from medseg_jax.evaluation.pairing import Files, Predictions, masks_in
-from medseg_jax.evaluation.predictions import Correction, Reading, read_prediction, settle
+from medseg_jax.evaluation.masks_compared import Pair, PairReader, measure_all
+from medseg_jax.evaluation.pairing import Predictions, masks_in
 from medseg_jax.evaluation.truths import (
     ListedMask,
     Truth,
     find_truths,
-    layers_of,
     listed_truths,
-    require_one_size,
 )
 from medseg_jax.metrics.results import Scores, refuse_others_files, write_scores
-from medseg_jax.metrics.scores import Score, measure, summarise_fully
+from medseg_jax.metrics.scores import Score, summarise_fully
 from medseg_jax.metrics.tolerance import DEFAULT_TOLERANCE, check_tolerance
 from medseg_jax.report.document import score_page
 from medseg_jax.report.section import (
@@ -39,51 +32,16 @@ from medseg_jax.report.section import (
     draw_histograms,
     draw_panels,
 )
-from medseg_jax.runtime.console import track
 from medseg_jax.runtime.failures import user_errors
 from medseg_jax.runtime.process import tuned_for_work
-from medseg_jax.runtime.threads import in_threads
 from medseg_jax.storage.files import PathLike, absolute
 from medseg_jax.storage.hashes import fingerprint
 from medseg_jax.storage.links import data_path
 
-T = TypeVar("T")
-Pair = tuple[Truth, Files | ListedMask | None]
 _MISSING = ("refuse", "empty", "skip")
 _SETTINGS = ("data.label", "data.ignore", "data.window")
 _BLANK = (64, 64, 64)
 _IN_MEMORY = "the list"
-
-
-class _Compared(NamedTuple):
-    prediction: Bool[np.ndarray, "slices h w"]
-    truth: Bool[np.ndarray, "slices h w"]
-    spacing: Spacing | None
-    labels: Labels | None
-    readings: list[Reading]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Reader:
-    """`label` is the predictions' own, and `corrections` say which of them are not what they look."""
-
-    label: str | None
-    ignore: str | None
-    corrections: Mapping[epath.Path, Correction]
-
-    def __call__(self, pair: Pair) -> _Compared:
-        truth, files = pair
-        (mask, ignored, labels), spacing = truth.read()
-        prediction, readings, is_own = np.zeros_like(mask), [], self.label is not None
-        for layer in [] if files is None else layers_of(files, truth.source):
-            require_one_size(layer.path, layer.values, truth.source, mask)
-            correction = self.corrections.get(layer.path)
-            part, reading = read_prediction(layer, self.label or truth.label, self.ignore, is_own, correction)
-            prediction |= part
-            readings.append(reading)
-        if ignored is not None:
-            prediction &= ~ignored
-        return _Compared(prediction, mask, spacing, labels, readings)
 
 
 @user_errors()
@@ -146,7 +104,7 @@ def score(
     job |= {"prediction_label": label, "tolerance": tolerance, "missing": missing, "set": changes}
     if out and _IN_MEMORY not in names:
         refuse_others_files(out, job)
-    results, reader, on_reading = _measure_all(pairs, _Reader(label, settings.ignore, {}), tolerance)
+    results, reader, on_reading = measure_all(pairs, PairReader(label, settings.ignore, {}), tolerance)
     if settings.label is not None and not any(result.true for result in results):
         raise UserError(f"No mask in {names[1]} has the label {settings.label}. Set data.label to another.")
     if _IN_MEMORY in names:
@@ -242,33 +200,7 @@ def _pair_by_name(
     return [pair for pair in pairs if pair[1] or if_missing != "skip"], remarks, missing
 
 
-def _each(function: Callable[[Pair], T], pairs: Sequence[Pair]) -> Iterator[T]:
-    """Volumes go one at a time, because each may take a gigabyte."""
-    has_volumes = any(is_volume(truth.source) for truth, _ in pairs)
-    return map(function, pairs) if has_volumes else in_threads(function, pairs)
-
-
-def _measure_all(
-    pairs: Sequence[Pair], reader: _Reader, tolerance: float
-) -> tuple[list[Score], _Reader, list[str]]:
-    """The scores, the reader that gave them in the end, and remarks."""
-
-    def compare(pair: Pair) -> tuple[Score, Labels | None, list[Reading]]:
-        prediction, truth, spacing, labels, readings = reader(pair)
-        return measure(prediction, truth, spacing, tolerance), labels, readings
-
-    results, labels, readings = zip(*track(_each(compare, pairs), len(pairs), "Scoring"), strict=True)
-    for problem in label_problems(zip(labels, (truth.prompt for truth, _ in pairs), strict=True)):
-        raise UserError(problem)
-    every = [reading for parts in readings for reading in parts]
-    corrections, remarks = settle(every, list(filter(None, labels)), reader.label is not None)
-    reader = dataclasses.replace(reader, corrections=corrections)
-    again = [index for index, parts in enumerate(readings) if any(each.path in corrections for each in parts)]
-    corrected = dict(zip(again, _each(compare, [pairs[index] for index in again]), strict=True))
-    return [corrected[i][0] if i in corrected else each for i, each in enumerate(results)], reader, remarks
-
-
-def _page(scores: Scores, pairs: Sequence[Pair], results: Sequence[Score], reader: _Reader) -> str:
+def _page(scores: Scores, pairs: Sequence[Pair], results: Sequence[Score], reader: PairReader) -> str:
     gallery = {
         heading: [_gallery_item(pairs[index], results[index], reader) for index in row]
         for heading, row in cases_to_show(results).items()
@@ -277,7 +209,7 @@ def _page(scores: Scores, pairs: Sequence[Pair], results: Sequence[Score], reade
     return score_page(Section(title, scores, draw_histograms(results), gallery))
 
 
-def _gallery_item(pair: Pair, score: Score, reader: _Reader) -> GalleryItem:
+def _gallery_item(pair: Pair, score: Score, reader: PairReader) -> GalleryItem:
     (prediction, mask, *_), truth, index = reader(pair), pair[0], score.fullest
     image = truth.picture(index) if truth.picture else Image.new("RGB", mask[index].shape[::-1], _BLANK)
     panels = draw_panels(thumbnail(image, THUMBNAIL_PIXELS), prediction[index], mask[index], {})

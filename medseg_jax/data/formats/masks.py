@@ -24,6 +24,7 @@ from medseg_jax.errors import UserError
 
 # A target that reaches this share of its image's border is taken for a background.
 _WHOLE_BORDER = 0.98
+_SMALLEST_SIDE = 16
 
 
 class Labels(NamedTuple):
@@ -76,7 +77,9 @@ def select(layer: Layer, label: str | None, ignore: str | None = None) -> Mask:
         raise UserError(f"{layer.path} has colours, not the values {label}. Give one such as #0000ff.")
     chosen = held if label is None else [each for each in found if is_named(layer, each, wanted)]
     truth = where(layer.values, sorted(set(chosen) - set(ignored)))
-    border = border_share(truth) if chosen else 0.0
+    # A few pixels are all border, and nobody draws on a background of 1.
+    has_border = chosen and min(truth.shape[-2:]) >= _SMALLEST_SIDE and found != [1]
+    border = border_share(truth) if has_border else 0.0
     # One grey throughout is a mask that is all target, if the rest of the data set agrees.
     if label is None and border >= _WHOLE_BORDER and (len(found) > 1 or is_colour(held[0])):
         raise covers_border(f"The label of {layer.path} covers the image's whole border", held[0])
@@ -99,7 +102,7 @@ def union(masks: Sequence[Mask], shape: Sequence[int]) -> Mask:
 def with_exact_labels(layer: Layer, named: frozenset[int]) -> tuple[Layer, list[int]]:
     """Without noise and soft edges, and the labels that are left."""
     found = distinct(layer.values)
-    if not (found[-1] if layer.lossy else is_soft(layer.values, found, bool(named))):
+    if not (found[-1] if layer.lossy else is_soft(layer.values, found, len(named))):
         return layer, found.tolist()
     peak = WHITE if is_colour(int(found[-1])) else found[-1]
     if peak < VISIBLE or (layer.lossy and any(0 < each <= NOISE * peak for each in named - {1})):
@@ -140,6 +143,8 @@ def several_labels(layer: Layer, held: list[int], key: str = "data.label") -> Us
     """The remedy leaves out a label that covers the border, since that is the background."""
     edge = _border(layer.values)
     targets = [each for each in held if 2 * np.count_nonzero(edge == each) <= len(edge)]
+    if targets != held and (layer.values == BACKGROUND).any():
+        targets = [BACKGROUND, *targets]
     message = f"{layer.path} has several labels ({written(held).replace(',', ', ')}). "
     if held[-1] == WHITE and held[-2] < VISIBLE and key == "data.label":
         targets = held[:-1]

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from medseg_jax.data.formats.labels import (
     BACKGROUND,
@@ -17,17 +17,19 @@ from medseg_jax.data.formats.labels import (
 
 # How far JPEG noise strays from a label's value, as a share of the brightest value.
 NOISE = 0.08
-# Neither ringing nor the coarser colour of JPEG strays this far from a blend.
+# Ringing never strays this far from a blend.
 _NO_BLEND = 0.4
 _MOST_LABELS = 16
+_LUMA = (0.299, 0.587, 0.114)
 
 
-def is_soft(values: Int[np.ndarray, "*slices h w"], found: Int[np.ndarray, "n"], named: bool = True) -> bool:
+def is_soft(values: Int[np.ndarray, "*slices h w"], found: Int[np.ndarray, "n"], named: int = 1) -> bool:
     """Whether its values, which are `found`, are blends, noise or a gradient, and not so many labels.
 
-    One or two blends alone could as well be thin labels, and are taken so where labels are `named`.
+    One or two blends alone could as well be thin labels, and are taken so where any labels are `named`,
+    which counts them. Where many are, they number objects.
     """
-    if len(found) < 3 or (found[-1] < VISIBLE and len(found) <= _MOST_LABELS):
+    if len(found) < 3 or named > _MOST_LABELS or (found[-1] < VISIBLE and len(found) <= _MOST_LABELS):
         return False
     rows, coloured = values.reshape(-1, values.shape[-1]), is_colour(int(found[-1]))
     row, column = np.nonzero(rows[:, 1:] != rows[:, :-1])
@@ -40,8 +42,10 @@ def is_soft(values: Int[np.ndarray, "*slices h w"], found: Int[np.ndarray, "n"],
     # JPEG scatters the values just below white, and so do numbered objects, but those take every number.
     if len(set(brightness[brightness > 240])) > 2 and peak <= WHITE and len(found) < WHITE / 2:
         return True
-    steps = np.abs(unpack(after, coloured) - unpack(before, coloured)).max(0)
-    if len(found) > _MOST_LABELS and np.median(steps) <= max(2, peak / 32):  # Noise, or a gradient.
+    # Noise and gradients move by small steps. Objects numbered in reading order do so only along the rows.
+    if len(found) > _MOST_LABELS and all(
+        _usual_step(each, coloured) <= np.clip(peak / 32, 2, 8) for each in (rows, rows.T)
+    ):
         return True
     # A label is at least two pixels thick, and a blend lies along a line.
     near = [
@@ -55,6 +59,12 @@ def is_soft(values: Int[np.ndarray, "*slices h w"], found: Int[np.ndarray, "n"],
     return peak >= VISIBLE and 2 * len(thin) > len(found)
 
 
+def _usual_step(rows: Int[np.ndarray, "h w"], coloured: bool) -> float:
+    changes = rows[:, 1:] != rows[:, :-1]
+    before, after = (unpack(side[changes].astype(np.int64), coloured) for side in (rows[:, :-1], rows[:, 1:]))
+    return float(np.median(np.abs(after - before).max(0))) if changes.any() else 0
+
+
 def harden(
     values: Int[np.ndarray, "*slices h w"], found: Int[np.ndarray, "n"], named: Collection[int]
 ) -> tuple[Int[np.ndarray, "*slices h w"], float]:
@@ -65,8 +75,8 @@ def harden(
     rows, coloured = values.reshape(-1, values.shape[-1]), is_colour(int(found[-1]))
     pixels = unpack(rows, coloured).astype(np.int16 if coloured or rows.dtype == np.uint8 else np.int32)
     noise = NOISE * int(pixels.max())
-    centres = _with_named(_plateaus(pixels, noise), named, noise)
-    centres = np.array(sorted(_with_thin(centres, unpack(found, coloured).T), key=np.sum))
+    known = _with_named(_plateaus(pixels, noise), named, noise)
+    centres = np.array(sorted(_with_thin(known, unpack(found, coloured).T), key=np.sum))
     nearest, sample = _nearest(pixels, centres), np.s_[::4, ::4]
     far = np.abs(pixels[:, *sample] - centres.T[:, nearest[sample]]).max(0) > noise
     return pack(centres.T).astype(np.int32)[nearest].reshape(values.shape), float(far.mean())
@@ -103,13 +113,10 @@ def _with_named(
 
 def _with_thin(centres: list[Int[np.ndarray, "c"]], shades: Int[np.ndarray, "n c"]) -> list[np.ndarray]:
     """A label too thin for a patch shows as a shade that no blend of two others could give."""
-    peak, points = shades.max(), shades.astype(np.float32)
+    peak, points = shades.max(), _luma_and_chroma(shades)
     while len(centres) <= _MOST_LABELS:
-        apart = np.abs(points - centres[0]).max(1)
-        for one, other in itertools.combinations(centres, 2):
-            line = (other - one).astype(np.float32)
-            along = ((points - one) @ line / max(line @ line, 1)).clip(0, 1)
-            apart = np.minimum(apart, np.abs(points - one - along[:, None] * line).max(1))
+        pairs = itertools.combinations_with_replacement(map(_luma_and_chroma, centres), 2)
+        apart = np.min([np.maximum(*map(_off_the_line, points, *pair)) for pair in pairs], axis=0)
         shade = shades[apart.argmax()].astype(np.int64)
         # Blending dims what is thin.
         if len(centres) > 1 and _are_primary(np.array(centres)):
@@ -120,6 +127,20 @@ def _with_thin(centres: list[Int[np.ndarray, "c"]], shades: Int[np.ndarray, "n c
             break
         centres = [*centres, shade]
     return centres
+
+
+def _luma_and_chroma(colours: Int[np.ndarray, "*n c"]) -> tuple[np.ndarray, np.ndarray]:
+    """JPEG blends the two apart, since it keeps colour more coarsely."""
+    luma = np.average(colours, -1, _LUMA[: colours.shape[-1]], keepdims=True)
+    return luma, colours - luma
+
+
+def _off_the_line(
+    points: Float[np.ndarray, "n c"], start: Float[np.ndarray, "c"], end: Float[np.ndarray, "c"]
+) -> Float[np.ndarray, "n"]:
+    line = end - start
+    along = ((points - start) @ line / max(line @ line, 1)).clip(0, 1)
+    return np.abs(points - start - along[:, None] * line).max(1)
 
 
 def _are_primary(centres: Int[np.ndarray, "n c"]) -> bool:

@@ -107,6 +107,11 @@ def test_a_flat_patch_of_jpeg_noise_is_no_label(tmp_path):
     np.testing.assert_array_equal(read_mask(saved(tmp_path / "m.jpg", values, quality=95)), LEFT)
 
 
+def test_a_colour_maps_target_survives_jpeg(tmp_path):
+    path = saved(tmp_path / "m.jpg", painted([PURPLE, YELLOW], LEFT))
+    assert (read_mask(path, "#fde724") != LEFT).sum() < 0.02 * LEFT.sum()
+
+
 def test_numbered_classes_do_not_survive_jpeg(tmp_path):
     with pytest.raises(UserError, match="as PNG"):
         read_mask(saved(tmp_path / "m.jpg", painted([0, 1, 2], LEFT + 2 * RIGHT)), "1")
@@ -119,6 +124,8 @@ def test_a_range_joins_numbered_objects_however_many_and_small(tmp_path):
     with pytest.raises(UserError, match=r"data\.label=1-374"):
         read_mask(path)
     np.testing.assert_array_equal(read_mask(path, "1-374"), objects > 0)
+    cells = np.uint8(ROWS // 6 * 12 + COLUMNS // 6)
+    np.testing.assert_array_equal(read_mask(saved(tmp_path / "m.png", cells), "40"), cells == 40)
 
 
 @pytest.mark.parametrize("label", ["255,0,0", "200,10,30", "2-1", "1,,2"])

@@ -45,7 +45,7 @@ def results(folder):
 
 def assert_same_results(evaluated, scored):
     (expected, expected_rows), (metrics, rows) = results(evaluated), results(scored)
-    keys = expected.keys() - {"job", "remarks", "trained_on", "left_out"}
+    keys = expected.keys() - {"job", "remarks", "trained_on", "validated_on", "left_out", "overlap"}
     assert {key: metrics[key] for key in keys} == {key: expected[key] for key in keys}
     numbers = [
         {name: row | {"prompt": "", "split": ""} for name, row in each.items()}
@@ -274,7 +274,7 @@ def test_volumes_are_scored_whole_and_in_millimetres(medseg, tiny_run, phantoms,
     medseg("eval", tiny_run, "--data", data, text, "--out", tmp_path / "eval")
     medseg("predict", tiny_run, data / "images", "--text", PROMPT, "--out", tmp_path / "masks")
     for masks in (data, data / "masks"):
-        medseg("score", tmp_path / "masks", masks, "--out", tmp_path / "score")
-        assert_same_results(tmp_path / "eval", tmp_path / "score")
+        medseg("score", tmp_path / "masks", masks, "--out", tmp_path / f"score-{masks.name}")
+        assert_same_results(tmp_path / "eval", tmp_path / f"score-{masks.name}")
     metrics, rows = results(tmp_path / "eval")
     assert metrics["n"] == metrics["measured_mm"] == 2 and rows.keys() == {"a", "b"}
