@@ -35,7 +35,9 @@ def as_number(name: str) -> str | None:
 
 
 def children(folder: epath.Path | None) -> list[epath.Path]:
-    return sorted(folder.iterdir(), key=str) if folder is not None and folder.is_dir() else []
+    return (
+        sorted(folder.iterdir(), key=lambda path: path.name) if folder is not None and folder.is_dir() else []
+    )
 
 
 def images_in(folder: epath.Path | None) -> list[epath.Path]:
@@ -44,7 +46,7 @@ def images_in(folder: epath.Path | None) -> list[epath.Path]:
 
 def child(folder: epath.Path | None, *names: str) -> epath.Path | None:
     """The first of `names` that `folder` holds."""
-    return _pick(_index_children(folder), *names)
+    return _pick(_index_children(children(folder)), *names)
 
 
 def split_children(folder: epath.Path | None, suffix: str = "") -> list[tuple[str, epath.Path]]:
@@ -57,10 +59,11 @@ class ImageFinder:
     """Lists each folder once, so that a look-up costs the same in a folder of any size."""
 
     def __init__(self) -> None:
-        self._index = functools.cache(_index_images)
-        self._children = functools.cache(_index_children)
+        listed = functools.cache(children)
+        self._index = functools.cache(lambda folder: _index_images(listed(folder)))
+        self._children = functools.cache(lambda folder: _index_children(listed(folder)))
         self._descend = functools.cache(self._folder_at)
-        self._numbers = functools.cache(_index_numbers)
+        self._numbers = functools.cache(lambda folder: _index_numbers(listed(folder)))
 
     def find(self, name: str, *folders: epath.Path | None) -> epath.Path | None:
         """The image at the relative or absolute path `name`, in the first of `folders` that has it."""
@@ -103,16 +106,15 @@ def _only(name: str, matches: list[epath.Path]) -> epath.Path:
     return matches[0]
 
 
-def _index_numbers(folder: epath.Path) -> dict[str | None, list[epath.Path]]:
+def _index_numbers(paths: list[epath.Path]) -> dict[str | None, list[epath.Path]]:
     index: dict[str | None, list[epath.Path]] = {}
-    for path in images_in(folder):
+    for path in filter(is_image, paths):
         if number := as_number(stem_of(path)):
             index.setdefault(number, []).append(path)
     return index
 
 
-def _index_children(folder: epath.Path | None) -> dict[str, epath.Path]:
-    paths = children(folder)
+def _index_children(paths: list[epath.Path]) -> dict[str, epath.Path]:
     return {fold(path.name): path for path in paths} | {path.name: path for path in paths}
 
 
@@ -121,9 +123,9 @@ def _pick(index: dict[str, epath.Path], *names: str) -> epath.Path | None:
     return next((index[key] for name in names for key in (name, fold(name)) if key in index), None)
 
 
-def _index_images(folder: epath.Path) -> dict[str, list[epath.Path]]:
+def _index_images(paths: list[epath.Path]) -> dict[str, list[epath.Path]]:
     index = collections.defaultdict(list)
-    for path in images_in(folder):
+    for path in filter(is_image, paths):
         for name in {fold(path.name), fold(stem_of(path))}:
             index[name].append(path)
     return index

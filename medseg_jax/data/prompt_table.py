@@ -19,7 +19,7 @@ def prompts_from_table(table: epath.Path, images: Sequence[epath.Path]) -> dict[
     for row in read_table(table):
         rows[posixpath.normpath(fold(as_posix(row.cells["image"])))].append(row)
     # Where no row has an image's own name: a number without its zeros, or a path on another machine.
-    loose = collections.defaultdict(list)
+    loose: dict[str | None, list[str]] = collections.defaultdict(list)
     for name, (row, *_) in rows.items():
         moved = is_absolute(name) and not os.path.isdir(os.path.dirname(row.cells["image"]))
         for alias in _endings(name.split("/")) if moved else filter(None, [as_number(name)]):

@@ -57,7 +57,7 @@ def _entries(path: epath.Path, content: Any) -> list[Entry]:
         rows = [row if isinstance(row, list) else [row] for row in content["data"]]
         return [dict(zip(map(str, content["columns"]), row, strict=False)) for row in rows]
     if any(map(meaning_of, content)) and all(isinstance(value, list | dict) for value in content.values()):
-        entries = collections.defaultdict(dict[str, Any])
+        entries: dict[str, Entry] = collections.defaultdict(dict)
         for key, column in content.items():
             for row, cell in column.items() if isinstance(column, dict) else enumerate(column):
                 entries[str(row)][key] = cell

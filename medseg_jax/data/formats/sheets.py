@@ -75,7 +75,8 @@ def _up_to_header(lines: Iterator[Line], may_be_prose: bool) -> tuple[list[Line]
 def _below(
     where: str, header: dict[int, str], lines: Iterator[Line], name: str | None, problems: Problems
 ) -> Sheet | None:
-    last, body, overlong = max(header), [], []
+    last, overlong = max(header), []
+    body: list[tuple[Line, dict[int, str]]] = []
     columns: dict[int, dict[int, str]] = collections.defaultdict(dict)
     for line in lines:
         if max(cells := _texts(line)) > last:

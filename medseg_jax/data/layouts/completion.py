@@ -48,7 +48,10 @@ def _with_maps(cases: list[Case], options: Options) -> list[Case]:
             options.problems.report(
                 f"{image} has no map of the same name in {image.parent.parent / MAP_FOLDER}."
             )
-    return [c.but(attribution=found, window=options.window) for c, found in zip(cases, maps, strict=True)]
+    return [
+        case.but(attribution=found, window=options.window) if found or options.window else case
+        for case, found in zip(cases, maps, strict=True)
+    ]
 
 
 def with_patients(cases: list[Case], root: epath.Path) -> list[Case]:

@@ -1,5 +1,7 @@
 """LViT's layout, and MedCLIPSeg's: `Train_Folder` and its like, with workbooks of prompts."""
 
+from collections.abc import Sequence
+
 from etils import epath
 
 from medseg_jax.data.case import Case
@@ -38,7 +40,7 @@ def read_lvit(root: epath.Path, options: Options) -> list[Case]:
         named = [rows for table, rows in tables.items() if split in splits_mentioned(table.stem)]
         for image in images_in(images):
             with options.problems.skipping():
-                rows = _rows_of(image, (own, named, list(tables.values())))
+                rows: Sequence[TableRow | None] = _rows_of(image, (own, named, list(tables.values())))
                 cases += [_case_of(image, masks, row, split, finder, options) for row in rows or [None]]
         remark_on_unused(masks, cases, "has no image of the same name", options)
     present = {key for case in cases for key in _keys(case.image)}
