@@ -12,8 +12,9 @@ from medseg_jax.config.roles import Occasion, Role
 from medseg_jax.config.settings import DataSettings, Folder, ModelSettings, OpenSchema, Recipe, Schema
 from medseg_jax.config.yaml_files import locate, read_yaml
 from medseg_jax.errors import UserError, suggest
-from medseg_jax.storage.files import PathLike, absolute
+from medseg_jax.storage.files import PathLike
 from medseg_jax.storage.hashes import fingerprint
+from medseg_jax.storage.links import data_path
 
 Flat = dict[str, Any]
 S = TypeVar("S", bound=Schema)
@@ -96,7 +97,7 @@ def refuse_unused(overrides: Mapping[str, Any], used: Collection[str], what: str
 def place_of(path: PathLike) -> str:
     """Stands for a path in what gets passed on. It is too short to confirm a guess at a patient's name."""
     path = os.fspath(path)
-    return path if path.startswith(_HIDDEN) else _HIDDEN + fingerprint(str(absolute(path)))[:6]
+    return path if path.startswith(_HIDDEN) else _HIDDEN + fingerprint(str(data_path(path)))[:6]
 
 
 def with_folders(recipe: Recipe, paths: Sequence[PathLike]) -> Recipe:
@@ -104,7 +105,7 @@ def with_folders(recipe: Recipe, paths: Sequence[PathLike]) -> Recipe:
     listed = [folder.model_dump() | {"path": _resolved(folder.path)} for folder in recipe.data.folders]
     chosen = [
         entry | {"path": path}
-        for path in dict.fromkeys(str(absolute(path)) for path in paths)
+        for path in dict.fromkeys(str(data_path(path)) for path in paths)
         for entry in [entry for entry in listed if entry["path"] in (path, place_of(path))] or [{}]
     ]
     if not chosen and (not listed or listed[0]["path"].startswith(_HIDDEN)):
@@ -140,7 +141,7 @@ def to_yaml(recipe: Recipe) -> str:
 
 
 def _resolved(path: str) -> str:
-    return path if path.startswith(_HIDDEN) else str(absolute(path))
+    return path if path.startswith(_HIDDEN) else str(data_path(path))
 
 
 def _nest(flat: Flat, sections: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -45,6 +46,8 @@ if TYPE_CHECKING:  # The metrics import SciPy, which predicting does without.
 
 Prompts = str | Sequence[str] | None
 _UNKNOWN_CASE = Case("", epath.Path(), ())
+# Two threads would each forget the images that the other gave out.
+_FEEDING = threading.Lock()
 
 
 class Segmenter:
@@ -172,10 +175,15 @@ class Segmenter:
         """
         from medseg_jax.inference.feeding import feed  # TFDS and Grain take a second to import.
 
-        recipe = override(self.recipe, {"train.batch_size": batch_size} if batch_size is not None else {})
-        batches, self._seen_in_batches, _ = feed(
-            self.model, recipe, data, split, epochs, self._seen_in_batches, self._shuffles
-        )
+        with _FEEDING:
+            recipe = override(self.recipe, {"train.batch_size": batch_size} if batch_size is not None else {})
+            batches, self._seen_in_batches, used = feed(
+                self.model, recipe, data, split, epochs, self._seen_in_batches, self._shuffles
+            )
+            # The first scans that it trains on settle how it reads others.
+            if self.window is None and split == "train" and window_for_new_images(used):
+                read_as = used.data.model_dump(include={"folders", "window"})
+                self.recipe = with_shared_window(override(self.recipe, {"data": read_as}))
         return batches
 
     @user_errors()

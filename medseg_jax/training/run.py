@@ -78,9 +78,15 @@ class Run:
     def report(self) -> epath.Path:
         return self.folder / "report.html"
 
+    def begun(self) -> dict[str, Any] | None:
+        """Its record, once it has finished a step."""
+        file = self.folder / "run.json"
+        record = read_versioned_json(file, FORMAT_VERSION) if file.exists() else None
+        return record if record and (read_lines(self.history) or self.best_model.exists()) else None
+
     def settled(self, recipe: Recipe, given: Collection[str] = ()) -> Flat:
         """What a run that has begun took from its data or its `init`, and no `given` key sets."""
-        if not (record := self._begun()) or record["recipe"]["model"]["family"] != recipe.model.family:
+        if not (record := self.begun()) or record["recipe"]["model"]["family"] != recipe.model.family:
             return {}
         stored = _recipe_of(record)
         keys = [key for key in reading_keys(recipe) if recipe.init and key not in given]
@@ -96,7 +102,7 @@ class Run:
                     f"{self.folder} is not empty and is not a run. Choose a new folder for `out`."
                 )
             return
-        if not (record := self._begun()):
+        if not (record := self.begun()):
             return
         changes = _changed_settings(record, recipe)
         if not changes and self.had_other_loss(recipe):
@@ -153,12 +159,6 @@ class Run:
         """Buckets have no locks, and some file systems lock within a host only. There the later job wins."""
         if (self.folder / _OWNER).read_text() != self._job:
             raise UserError(f"Another job has taken over {self.folder}, so this one stops without saving.")
-
-    def _begun(self) -> dict[str, Any] | None:
-        """Its record, once it has finished a step."""
-        file = self.folder / "run.json"
-        record = read_versioned_json(file, FORMAT_VERSION) if file.exists() else None
-        return record if record and (read_lines(self.history) or self.best_model.exists()) else None
 
     def _take(self, recipe: Recipe, hashes: Mapping[str, str], stack: contextlib.ExitStack) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)

@@ -124,7 +124,7 @@ def _stored_splits(
     run: Run, recipe: Recipe, names: Sequence[str], data_sets: Sequence[Sequence[Example]]
 ) -> Splits | None:
     """Those of a run that has begun, if this is its data. A collective."""
-    if not (record := cluster.from_leader(run._begun)):
+    if not (record := cluster.from_leader(run.begun)):
         return None
     validated = cluster.from_leader(
         lambda: [p for p, name in read_splits(run.folder).items() if name == "val"]

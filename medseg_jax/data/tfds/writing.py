@@ -146,7 +146,7 @@ def _short_paths(paths: Sequence[epath.Path]) -> dict[str, str]:
 
 def _plain_jpeg(case: Case, image: Image.Image) -> bytes | None:
     """The file itself, where it is a tenth of a PNG's size and has no metadata to give away."""
-    plain = image.format == "JPEG" and image.info.keys() - {"16-bit colour"} <= _PLAIN_JPEG
+    plain = image.format == "JPEG" and image.info.keys() <= _PLAIN_JPEG
     markers = {marker for marker, _ in getattr(image, "applist", ())}
     return read_content(case.image) if plain and markers <= {"APP0"} and not case.source else None
 

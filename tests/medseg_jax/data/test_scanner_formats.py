@@ -101,7 +101,7 @@ def test_widened_8_bit_images_come_back_exactly_however_dark(seed, peak, factor)
 def test_neither_padding_nor_metal_shifts_the_scale_of_ct():
     units = np.array([[-1000, -500, 0, 1000]], np.int16)
     for extremes in ([-3024, 3071], [-1024, 1000]):
-        assert to_8_bits(np.c_[units, [extremes]])[0, :4].tolist() == [0, 64, 128, 255]
+        assert to_8_bits(np.c_[units, [extremes]], "ct")[0, :4].tolist() == [0, 64, 128, 255]
 
 
 @pytest.mark.parametrize(("step", "lowest"), [(257, -32768), (16, -32768), (80, -600)])
@@ -120,6 +120,8 @@ def deep_colour_png(tmp_path, values):
 
 def test_small_values_in_a_png_of_16_bit_colours_are_neither_dark_nor_empty(tmp_path):
     colours = noise(1, 5, 7, 3)
+    path = deep_colour_png(tmp_path, np.rint(colours * (4095 / 255)))
+    np.testing.assert_array_equal(read_image(path, "bit_depth"), colours)
     path = deep_colour_png(tmp_path, colours.astype(np.uint16) * 16)
     np.testing.assert_array_equal(read_image(path), colours)
     mask = colours[..., 0] > 99

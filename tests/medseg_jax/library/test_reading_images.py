@@ -29,6 +29,15 @@ def test_a_model_of_scans_records_its_rule_and_outliers_leave_its_mask(tmp_path)
     assert train(tmp_path / "run", data=DEEP).window == "robust"
 
 
+def test_a_loop_of_ones_own_saves_the_rule_of_its_batches(tmp_path):
+    segmenter = medseg_jax.create("pixels", {"model.image_size": 32})
+    segmenter.batches(DEEP, 4)
+    segmenter.save(segmenter.variables, tmp_path / "model")
+    assert segmenter.window == medseg_jax.load(tmp_path / "model").window == "robust"
+    with pytest.raises(medseg_jax.UserError, match="not set"):
+        segmenter.predict_each([DEEP[0]["image"]] * 2, {"left", "right"})
+
+
 def test_a_run_of_an_earlier_format_resumes_with_the_rule_that_it_had(tmp_path):
     train(tmp_path / "run", {"data.window": "bit_depth"}, data=DEEP)
     before, file = losses(tmp_path / "run"), tmp_path / "run" / "run.json"
