@@ -85,7 +85,7 @@ class Slot:
         require_same_base(key, source, record["sha256"], saved)
         # Equal weights can come with other heads or windows, which no shape would reveal.
         for name, value in (saved.description["architecture"].get(key, {}) if saved else {}).items():
-            if not np.array_equal(found := getattr(module.config, name, None), value):
+            if not np.array_equal(found := getattr(module.config, name, "none"), value):
                 raise UserError(f"{source} has {name} {found}, but the model was trained with {value}.")
         changed = changed_in(saved, key, variables["params"])
         reference = refer_to(key, record, variables["params"], changed)
