@@ -12,7 +12,7 @@ from medseg_jax.data.formats.images import is_image, stem_of
 from medseg_jax.data.formats.split_names import SPLITS, split_named
 from medseg_jax.errors import UserError
 
-_MAX_ENDING = 8
+_MAX_DEPTH, _MAX_ENDING = 32, 8
 _ABSOLUTE = re.compile(r"[A-Za-z]:/|[/~]|\w+://")
 
 
@@ -95,6 +95,8 @@ class ImageFinder:
     def _folder_at(self, folder: epath.Path, relative: str) -> epath.Path:
         if relative.startswith("/") or "://" in relative:
             return epath.Path(relative)
+        if relative.count("/") > _MAX_DEPTH:  # Each step would cost a listing.
+            return folder / relative
         for part in filter(None, relative.split("/")):
             folder = _pick(self._children(folder), part) or folder / part
         return folder

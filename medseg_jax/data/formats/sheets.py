@@ -94,7 +94,8 @@ def _below(
         remedy = "Give its last column a heading." if name else "Quote text that holds the separator."
         problems.report(f"{where}, row {number} has more cells than the header. {remedy}")
 
-    rows, taken = [], set(known.values())
+    # A column called label may still name masks, without their extension.
+    rows, taken = [], {index for column, index in known.items() if column != "label"}
     for (number, values), cells in body:
         place = f"{where}, row {number}"
         with problems.skipping():

@@ -85,7 +85,7 @@ class _Files:
         if found and (len(found) > 1 or not MASK_WORD.search(found[0])):
             raise UserError(
                 f"{rows[0].where}: the column {' or '.join(found)} seems to name masks. "
-                "Call the column of masks mask."
+                "Call it mask if it does, or else remove it."
             )
         return found[0] if found else None
 

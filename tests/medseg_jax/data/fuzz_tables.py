@@ -92,6 +92,7 @@ def json_files(rng):
     yield ".json", b"[" * 10**5
     yield ".json", b'[{"image": "a", "text": "x", "notes": ' + b"[" * 900 + b"1, 2" + b"]" * 900 + b"}]"
     yield ".json", json.dumps([{"image": "a", "text": "x", f"k{i}": 1} for i in range(10**4)]).encode()
+    yield ".json", json.dumps([{"image": "x/" * 5000, "text": "x"}]).encode()
     wide = {"image": ["a"] * 10**4, "text": "x"} | {f"k{i}": 1 for i in range(10**4)}
     yield ".json", json.dumps([wide]).encode()
     while True:

@@ -162,7 +162,7 @@ def test_a_prompt_that_is_no_text_is_refused():
         clean_prompt("\udce9", "`text`")
 
 
-@pytest.mark.parametrize("table", ["image,target\na,masks/b.png\nb,a.png", "image,text,GT\na,x,b\nb,x,a"])
+@pytest.mark.parametrize("table", ["image,target\na,masks/b.png\nb,a.png", "image,text,label\na,x,b\nb,x,a"])
 def test_a_column_of_masks_is_known_by_its_files(folder, table):
     (folder / "t.csv").write_text(table)
     assert mask_names(folder) == ["b", "a"]
@@ -219,6 +219,7 @@ def test_a_link_to_a_table_finds_images_beside_it_or_else_beside_its_target(tmp_
         (np.uint8([[[255, 0, 0], [0, 0, 255]]]), "a,heart,red\nb,lung,#0000FF", None, ["red", "#0000ff"]),
         (BINARY, "a,cyst,benign\nb,cyst,red", None, [None, None]),
         (BINARY, "a,cyst,0\nb,cyst,1", None, [None, None]),
+        (BINARY, "a,cyst,1\nb,mass,2", None, [None, None]),
         (BINARY // 255, "a,cyst,1\nb,mass,2", None, [None, None]),
         (PARTS, "a,tumour,1\nb,tumour,2", "2", ["2", "2"]),
         (PARTS, "a,healthy,0\nb,tumour,1", None, [None, None]),
