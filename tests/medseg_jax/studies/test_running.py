@@ -11,6 +11,7 @@ import pytest
 from etils import epath
 
 import medseg_jax
+from medseg_jax.config.recipes import place_of
 from medseg_jax.data.phantoms import write_phantoms
 from medseg_jax.errors import UserError
 from tests.medseg_jax import tiny
@@ -147,7 +148,7 @@ def test_a_left_out_data_set_never_trains_and_an_own_study_mentions_no_paper(med
     trained = [[folder.path for folder in recipe.data.folders] for recipe in work.trained]
     assert trained == [[str(scans / "b")], [str(scans / "a")]]
     jobs = [json.loads(table.with_name("metrics.json").read_bytes())["job"] for _, table in scorings(out)]
-    assert [job["data"] for job in jobs] == [str(scans / "a"), str(scans / "b")]
+    assert [job["data"] for job in jobs] == [place_of(scans / "a"), place_of(scans / "b")]
     page = (out / "mine.md").read_text("utf-8")
     assert "| Dice |" in page and "paper" not in page.lower()
 
