@@ -30,8 +30,8 @@ def splits_from_paths(
     What lies above both the table's `folder` and the images, such as a home called `dev`, says nothing.
     """
     parents = [_parts(os.fspath(image))[:-1] for image in images]
-    above = _shared([*parents, _parts(os.fspath(folder))])
-    if above < len(folder.parts):  # The images lie elsewhere, and only their own folder counts for all.
+    above = _shared([*parents, home := _parts(os.fspath(folder))])
+    if above < len(home):  # The images lie elsewhere, and only their own folder counts for all.
         above = max(above, _above_own_folder(parents))
     spelt = [_parts(name)[:-1] for name in written]
     foreign = _shared([parts for parts, name in zip(spelt, written, strict=True) if is_absolute(name)])
