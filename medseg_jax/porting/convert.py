@@ -51,17 +51,14 @@ def convert(
         path /= "best_model.pth"
 
     with new_folder(out) as folder:
-        if path.is_file() and is_authors_checkpoint(path):
-            import_model = import_authors_checkpoint
-        elif ((path.parent if path.is_file() else path) / EXPORT_DESCRIPTION).is_file():
-            import_model = import_export
+        is_authors = path.is_file() and is_authors_checkpoint(path)
+        if is_authors or ((path.parent if path.is_file() else path) / EXPORT_DESCRIPTION).is_file():
+            if prefix or tokenizer:
+                raise UserError(f"{source} is converted whole, so leave out --prefix and --tokenizer.")
+            (import_authors_checkpoint if is_authors else import_export)(path, folder, verify, overrides)
         else:
             checkpoint = open_checkpoint(fetch(source, revision, part=bool(prefix)), overrides, prefix)
             _convert_encoder(os.fspath(source), checkpoint, tokenizer, folder, verify)
-            return
-        if prefix or tokenizer:
-            raise UserError(f"{source} is converted whole, so leave out --prefix and --tokenizer.")
-        import_model(path, folder, verify, overrides)
 
 
 def _convert_encoder(

@@ -125,13 +125,13 @@ def random_program(rng, depth=4):
     return rng.choice(forms)()
 
 
-def damaged_files(minutes):
+def damaged_files(minutes, seed):
     with zipfile.ZipFile(Path(__file__).parent / "fixtures" / "meta_sam.pth") as archive:
         members = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
     storages = {
         name.removeprefix("data/"): data for name, data in members.items() if name.startswith("data/")
     }
-    small, rng = (one_tensor(4, [2, 2]), {"0": bytes(16)}), random.Random(0)
+    small, rng = (one_tensor(4, [2, 2]), {"0": bytes(16)}), random.Random(seed)
     tensors = safetensors.numpy.save({"a": np.ones((2, 2), np.float32), "b": np.ones(3, np.float16)})
 
     objects = [with_objects(protocol) for protocol in (2, 4)]
@@ -183,11 +183,12 @@ def feed(files):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--minutes", type=float, default=10)
-    minutes = parser.parse_args().minutes
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
     cap = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + _SPARE_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
     contents = one_tensor(4, [2, 2]), with_objects(2), with_objects(4)
     sound = [(".pth", box(each, {"0": bytes(16)})) for box in (zipped, legacy) for each in contents]
     assert not feed(sound)["refused"]
     assert not feed(absurd_files())["read"]
-    feed(damaged_files(minutes))
+    feed(damaged_files(options.minutes, options.seed))
