@@ -79,9 +79,17 @@ class Overlap:
             )
         return remarks
 
-    def doubts(self, scored: Sequence[int]) -> list[str]:
-        """For data that has patients and none of the model's images, by which to know them."""
+    def remarks_on_new_data(self, scored: Sequence[int]) -> list[str]:
+        """What was not scored though its files are new, and what could not be checked."""
+        remarks, new = [], sorted(self._met_in_training - self._trained.files - set(scored))
+        if count := self.counts([i for i in new if not self._examples[i].case.split])["trained_on"]:
+            remarks.append(
+                "Not scored, as the model was trained on a copy, a near-duplicate or the patient's ID: "
+                f"{count} more."
+            )
         is_blind = has_forgotten_patients(self._seen) and not self._trained.files
         if is_blind and any(self._examples[index].case.patient for index in scored):
-            return ["Whether the model was trained on these patients is unknown: only its run records that."]
-        return []
+            remarks.append(
+                "Whether the model was trained on these patients is unknown: only its run records that."
+            )
+        return remarks

@@ -202,10 +202,14 @@ def _prepare_each(
         if ignored is not None:
             mask = np.where(preprocessing.target(ignored), IGNORED, mask)
         arrays = {**preprocessing.inputs(picture.image, sample.attribution), "mask": mask}
-        bits, ignored_bits = (b"" if m is None else zlib.compress(np.packbits(m)) for m in (truth, ignored))
-        return arrays, PackedMask(bits, *truth.shape, picture.spacing, ignored_bits), summary
+        packed = PackedMask(_packed(truth), truth.shape[0], truth.shape[1], picture.spacing, _packed(ignored))
+        return arrays, packed, summary
 
     return track(map_samples(prepare_one, cases), len(cases), "Preparing")
+
+
+def _packed(mask: Bool[np.ndarray, "h w"] | None) -> bytes:
+    return b"" if mask is None else zlib.compress(np.packbits(mask).tobytes())
 
 
 def first_prompts(examples: Sequence[Example]) -> list[str]:

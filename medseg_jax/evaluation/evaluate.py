@@ -134,7 +134,7 @@ def evaluate(
     metrics["remarks"] = [
         *remarks_of(segmenter.model, examples),
         *overlap.remarks(scored),
-        *overlap.doubts(scored),
+        *overlap.remarks_on_new_data(scored),
         *_remarks(recipe, metrics),
     ]
     rows = rows_for_table(examples, results, lambda example: overlap.split_of(example.row))

@@ -53,6 +53,7 @@ def test_a_run_knows_its_patients_and_its_model_does_not(model, tmp_path):
     scores = medseg_jax.evaluate(model, visit(2) + discs(3, 9), split="train,val")
     assert (scores["n"], scores["trained_on"], scores["validated_on"]) == (10, 8, 2)
     assert scores["overlap"] == {"copies": 0, "near_duplicates": 0, "patients": 8}
+    assert "ID: 8 more" in medseg_jax.evaluate(model, visit(2) + discs(3, 9))["remarks"][0]
     trained = [visit(2)[int(row["name"][7:])] for row in scores.per_image if row["split"] == "train"]
     with pytest.raises(UserError, match="met every image"):
         medseg_jax.evaluate(model, trained)

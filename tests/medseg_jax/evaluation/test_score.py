@@ -136,7 +136,7 @@ def test_dicom_is_scored_by_patient_in_millimetres_and_with_a_chosen_window(
 ):
     model, data = shutil.copytree(tiny_run / "model", tmp_path / "model"), tmp_path / "data"
     description = json.loads((model / "model.json").read_bytes())
-    description["recipe"]["data"]["folders"].append({"path": str(tmp_path / "ct"), "window": [40, 400]})
+    description["recipe"]["data"]["folders"] += [{"path": f"ct{w}", "window": [40, w]} for w in (80, 400)]
     (model / "model.json").write_text(json.dumps(description))
     for index, path in enumerate(sorted(phantoms.glob("images/test*"))):
         deep = np.asarray(Image.open(path)).astype(np.uint16) + 1000
