@@ -15,7 +15,8 @@ from medseg_jax.data.groups import (
     miniatures_of,
     near_links,
 )
-from medseg_jax.data.memory import Seen, recognise
+from medseg_jax.data.known_patients import Seen
+from medseg_jax.data.memory import recognise
 from medseg_jax.data.store import Example
 
 # Where look-alikes chain so much together that no fair share is left, only closer ones count.

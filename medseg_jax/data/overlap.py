@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from medseg_jax.data.groups import comparable, is_filler, near_links
-from medseg_jax.data.memory import Seen, has_forgotten_patients, recognise, whole_images
+from medseg_jax.data.known_patients import Seen, has_forgotten_patients
+from medseg_jax.data.memory import recognise, whole_images
 from medseg_jax.data.store import Example
 from medseg_jax.data.volumes import volumes_of
 
@@ -90,6 +91,7 @@ class Overlap:
         is_blind = has_forgotten_patients(self._seen) and not self._trained.files
         if is_blind and any(self._examples[index].case.patient for index in scored):
             remarks.append(
-                "Whether the model was trained on these patients is unknown: only its run records that."
+                "Whether the model was trained on these patients is unknown. Only its run records that, "
+                "and DICOM patients only for the user who trained it."
             )
         return remarks

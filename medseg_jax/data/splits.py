@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from medseg_jax.data.drawing import draw_validation, rank
 from medseg_jax.data.formats.split_names import SPLITS
-from medseg_jax.data.memory import Seen
+from medseg_jax.data.known_patients import Seen
 from medseg_jax.data.store import Example
 from medseg_jax.errors import UserError
 from medseg_jax.runtime import cluster

@@ -9,7 +9,7 @@ from etils import epath
 from medseg_jax.config.recipes import READING_DATA, flatten, refuse_unused
 from medseg_jax.config.settings import Recipe
 from medseg_jax.data.formats.split_names import SPLITS, choose_split_names, parse_split_names
-from medseg_jax.data.memory import with_patients
+from medseg_jax.data.known_patients import with_patients
 from medseg_jax.data.overlap import Overlap
 from medseg_jax.data.records import Data
 from medseg_jax.data.store import Example, first_prompts, prepare
@@ -93,7 +93,7 @@ def evaluate(
 
     recipe, (name, cases) = list_for_scoring(trained, data, changes)
     prepared = prepare(cases, segmenter.model.preprocessing)
-    overlap = Overlap(prepared, with_patients(segmenter.seen, segmenter.folder))
+    overlap = Overlap(prepared, cluster.from_leader(lambda: with_patients(segmenter.seen, segmenter.folder)))
     names, examples = _choose(prepared, overlap, split, name)
     train = [example for example in prepared if overlap.split_of(example.row) == "train"]
     unwanted = rows_named(examples, exclude) | (

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from medseg_jax.config.settings import Recipe
 from medseg_jax.data.case import Case
 from medseg_jax.data.folders import Listing
-from medseg_jax.data.memory import Seen
+from medseg_jax.data.known_patients import Seen
 from medseg_jax.data.splits import (
     Splits,
     joined,

@@ -7,7 +7,8 @@ from medseg_jax.config.recipes import flatten, override
 from medseg_jax.config.settings import Recipe
 from medseg_jax.data.augmentation import Augmentation
 from medseg_jax.data.folders import list_data, with_data, with_words
-from medseg_jax.data.memory import Seen, add_seen, with_patients, write_patients
+from medseg_jax.data.known_patients import Seen, with_patients, write_patients
+from medseg_jax.data.memory import add_seen
 from medseg_jax.data.overlap import Overlap
 from medseg_jax.data.records import Data
 from medseg_jax.data.splits import Splits, joined, with_shots

@@ -1,5 +1,6 @@
 """What a drawn validation split keeps together, and what a model knows again."""
 
+import dataclasses
 import io
 
 import numpy as np
@@ -9,8 +10,10 @@ from scipy import ndimage
 
 from medseg_jax.config.settings import DataSettings
 from medseg_jax.data.checks.duplicates import find_duplicates, signature_of
+from medseg_jax.data.known_patients import has_forgotten_patients, met_patients, with_patients, write_patients
 from medseg_jax.data.memory import add_seen
 from medseg_jax.data.overlap import Overlap
+from medseg_jax.data.patients import Patient
 from medseg_jax.data.preprocessing import Stretch
 from medseg_jax.data.records import read_records
 from medseg_jax.data.sketches import sketches_of
@@ -107,6 +110,18 @@ def test_a_model_knows_images_that_were_saved_again():
         "overlap": {"copies": 6, "near_duplicates": 0, "patients": 0},
         "validated_on": 2,
     }
+
+
+def test_a_run_tells_dicom_patients_only_to_its_user(tmp_path, monkeypatch):
+    (example,), patient = examples_of([scan(0)]), Patient("the patient of a.dcm", "123")
+    splits = {"train": [dataclasses.replace(example, case=example.case.but(patient=patient))], "val": []}
+    write_patients(tmp_path, {}, splits)
+    for met in ({"123"}, set()):
+        seen = with_patients({}, tmp_path / "model")
+        assert met_patients(["122", "123"], seen, "train") == met and has_forgotten_patients(seen) != bool(
+            met
+        )
+        monkeypatch.setattr("platformdirs.user_state_dir", lambda _: tmp_path / "another user")
 
 
 def test_stored_sketches_keep_their_meaning():
