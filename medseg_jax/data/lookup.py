@@ -93,7 +93,7 @@ class ImageFinder:
         return None
 
     def _folder_at(self, folder: epath.Path, relative: str) -> epath.Path:
-        if relative.startswith("/") or "://" in relative:
+        if relative.startswith(("/", "gs://", "s3://", "az://")):
             return epath.Path(relative)
         if relative.count("/") > _MAX_DEPTH:  # Each step would cost a listing.
             return folder / relative

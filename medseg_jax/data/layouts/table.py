@@ -93,7 +93,9 @@ class _Files:
         """Whether they name files among masks, and any but those that the image's name would find."""
         differs = False
         for row, name in cells:
-            path = None if as_number(name) else self._finder.find_written(name, *self._folders["mask"])
+            if as_number(name) or "://" in name:
+                return False
+            path = self._finder.find_written(name, *self._folders["mask"])
             if path is None or not MASK_WORD.search(os.path.join(path.parent.name, path.name)):
                 return False
             differs |= path.parent != self._masks or stem_of(path) != stem_of(epath.Path(row.cells["image"]))

@@ -132,6 +132,7 @@ def test_splits_are_read_as_people_mark_them(folder, name, content, splits):
         ("t.csv", "image,text,patient\na,x,p1\nb,x,\nc,x,p2\nc,y,", "on their first row only"),
         ("t.csv", "image,text\nC:\\p1\\a.png,x\nC:\\p2\\a.png,y", "both fit"),
         ("t.csv", "image,mask\na,rater2/a.png", "'rater2/a.png' is not in"),
+        ("t.csv", "image,text,source\nother://z.png,x,other://z", "'other://z.png' is not in"),
         ("t.csv", "image,text,mask_value\na,x,liver", "no mask value"),
         ("t.csv", "Name,Patient\na,p1", "no header row"),
         ("t.csv", "image,Befund\na,one cyst at the left", "no header row"),
