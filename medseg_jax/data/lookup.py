@@ -85,7 +85,7 @@ class ImageFinder:
         endings = range(1, len(parents) + is_absolute(name))[-_MAX_ENDING:] if moved else ()
         for start in (0, *endings):
             for folder in present:
-                inner = self._descend(folder, "/".join(parents[start:]))
+                inner = self._descend(folder, "/".join(parents[start:]).lstrip("/" if start else ""))
                 if path := self.find(base, inner):
                     return path
                 if matches := self._numbers(inner).get(as_number(base)):
@@ -93,7 +93,10 @@ class ImageFinder:
         return None
 
     def _folder_at(self, folder: epath.Path, relative: str) -> epath.Path:
-        if relative.startswith(("/", "gs://", "s3://", "az://")):
+        if relative.startswith(("gs://", "s3://", "az://", "hf://")):
+            return epath.Path(relative)
+        relative = re.sub("/+", "/", relative)  # epath takes any `://` for a bucket's.
+        if relative.startswith("/"):
             return epath.Path(relative)
         if relative.count("/") > _MAX_DEPTH:  # Each step would cost a listing.
             return folder / relative
