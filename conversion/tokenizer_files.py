@@ -1,11 +1,12 @@
 """A text encoder's tokenizer, and what shows that it is another encoder's."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import BertWordPieceTokenizer, Tokenizer
 
 from conversion.errors import ConversionError
 from conversion.json_files import read_json
@@ -44,6 +45,19 @@ def read_tokenizer(folder: Path, source: object = None) -> Tokenizer:
             f"The tokenizer in {source} cannot be read ({reason}). Fetch it again."
         ) from error
     return tokenizer
+
+
+def plain_reading(folder: Path) -> Tokenizer | None:
+    """What `read_tokenizer` mostly gives, if the files allow it, without seconds to import `transformers`."""
+    with contextlib.suppress(Exception):  # `tokenizers` raises nothing more specific.
+        if (folder / "tokenizer.json").is_file():
+            return Tokenizer.from_file(os.fspath(folder / "tokenizer.json"))
+        settings = read_json(file) if (file := folder / "tokenizer_config.json").is_file() else {}
+        bert = BertWordPieceTokenizer(
+            str(folder / "vocab.txt"), lowercase=settings.get("do_lower_case", True)
+        )
+        return Tokenizer.from_str(bert.to_str())
+    return None
 
 
 def _own_casing(folder: Path) -> dict[str, bool]:

@@ -40,9 +40,9 @@ def export(
     out: Annotated[str, typer.Option(metavar="PATH", help="A new folder for the export.")],
     merge_lora: Annotated[bool, typer.Option("--merge-lora", help="Fold LoRA into the weights.")] = False,
     tokens: Annotated[
-        int,
-        typer.Option(metavar="N", min=1, help="The length that a StableHLO model's prompts are padded to."),
-    ] = 64,
+        int | None,
+        typer.Option(metavar="N", min=1, help="The length of a StableHLO model's prompts. By default 64."),
+    ] = None,
     overrides: Overrides = None,
 ) -> None:
     """Write a trained model, with its frozen weights, for PyTorch or as StableHLO."""

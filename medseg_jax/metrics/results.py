@@ -46,14 +46,15 @@ class Scores(dict[str, Any]):
         self.section: Any = None  # What the report shows, once one is written.
 
 
-def without_paths_in(value: Any) -> Any:
+def without_paths_in(value: Any, key: str = "") -> Any:
     """Results get passed on, and a path can name a ward or a patient."""
     if isinstance(value, Mapping):
-        return {key: without_paths_in(each) for key, each in value.items()}
+        return {key: without_paths_in(each, key) for key, each in value.items()}
     if isinstance(value, list):
         return list(map(without_paths_in, value))
-    is_path = isinstance(value, str) and "/" in value and (value.startswith(_ROOTS) or os.path.exists(value))
-    return place_of(value) if is_path else value
+    if isinstance(value, str) and ("/" in value or key == "path" or key.startswith("model.")):
+        return place_of(value) if value.startswith(_ROOTS) or os.path.exists(value) else value
+    return value
 
 
 def is_free_for(folder: epath.Path, job: Mapping[str, Any]) -> bool:

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from conversion.checksums import checksums
 from conversion.sources import TOKENIZER_FILES, Repository, has_tokenizer
-from conversion.tokenizer_files import read_tokenizer, require_fitting_tokenizer
+from conversion.tokenizer_files import plain_reading, read_tokenizer, require_fitting_tokenizer
 from medseg_jax.data.formats.tables import MAX_PROMPT_CHARACTERS
 from medseg_jax.errors import UserError
 from medseg_jax.models.bases import PretrainedBase
@@ -75,7 +75,9 @@ def require_encoders_tokenizer(content: bytes, file: object, encoder: Repository
         stored = _parse(content, file)
         if not has_tokenizer(encoder.folder):
             require_fitting_tokenizer(stored, vocabulary, encoder.config(), file)
-        elif _behaviour(stored) != _behaviour(read_tokenizer(encoder.folder)):
+            return
+        own, readings = _behaviour(stored), (read(encoder.folder) for read in (plain_reading, read_tokenizer))
+        if not any(_behaviour(each) == own for each in readings if each):
             raise UserError(
                 f"{file} is not the tokenizer of the encoder in {encoder.folder}. Put back whichever of the "
                 "two was changed since training."

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from conversion import read_authors_checkpoint
-from medseg_jax.config.recipes import override
+from medseg_jax.config.recipes import READING_DATA, override, refuse_unused
 from medseg_jax.errors import UserError
 from medseg_jax.models.bases import RANDOM_TINY
 from medseg_jax.models.model import Model
@@ -17,10 +17,13 @@ from medseg_jax.models.vilmedsam.model import ViLMedSAMModel
 from medseg_nn.masks import Tree
 from vilmedsam_jax import DecoderConfig
 
+_USED_KEYS = ("model.*", *READING_DATA, "seed", "train.batch_size", "train.micro_batch_size")
+
 
 def from_authors_checkpoint(path: Path, overrides: Mapping[str, Any]) -> tuple[Model, Tree]:
     """The model that the authors' files describe, and their trained variables. No CLIP is loaded."""
     recipe, named = load_recipe("vilmedsam", overrides), overrides.get("model.sam")
+    refuse_unused(overrides, _USED_KEYS, "a model that is trained already")
     config, trained = read_authors_checkpoint(path, SAM.architecture(named) if named else None)
     found = {
         "rank": config.rank,

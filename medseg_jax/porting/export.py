@@ -21,11 +21,15 @@ from medseg_jax.models.tokenizers import require_encoders_tokenizer
 from medseg_jax.porting.whole_model import SIDE_WEIGHTS, load_whole_model, new_folder, require_pytorch
 from medseg_jax.storage.files import PathLike
 
+_TOKENS = 64
+
 
 def export(
-    run: PathLike, target: str, out: PathLike, merged: bool, tokens: int, overrides: Mapping[str, Any]
+    run: PathLike, target: str, out: PathLike, merged: bool, tokens: int | None, overrides: Mapping[str, Any]
 ) -> None:
     saved = read_saved_model(run)
+    if tokens and (target, saved.recipe.model.family) != ("stablehlo", "l3seg"):
+        raise UserError("--tokens has an effect only on L³Seg --to stablehlo, so leave it out.")
     if target == "authors":
         _check_for_authors(saved, merged)
     with new_folder(out) as folder:
@@ -54,7 +58,7 @@ def export(
 
             write_authors_checkpoint(folder, architecture, variables)
         elif target == "stablehlo":
-            inputs = architecture.inputs(tokens)
+            inputs = architecture.inputs(tokens or _TOKENS)
             write_stablehlo(folder, architecture, variables, inputs)
             details["inputs"] = {
                 name: {"shape": ["batch", *x.shape[1:]], "dtype": x.dtype.name} for name, x in inputs.items()

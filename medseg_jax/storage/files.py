@@ -170,11 +170,24 @@ def write_json(path: epath.Path, content: Mapping[str, Any]) -> None:
     write_atomically(path, as_json(content), durable=True)
 
 
-def read_versioned_json(path: epath.Path, newest_version: int) -> dict[str, Any]:
+def read_versioned_json(path: epath.Path, newest_version: int, **required: Any) -> dict[str, Any]:
+    """`required` has the type of each key that the reader relies on, as in `starts=list[dict]`."""
+    import pydantic  # `--help` does without it.
+
     try:
-        return read_json(path, newest_version)
+        content = read_json(path, newest_version)
     except ConversionError as error:
         raise UserError(str(error)) from error
+    for key, kind in required.items():
+        try:
+            pydantic.TypeAdapter(kind).validate_python(content[key], strict=True)
+        except (KeyError, pydantic.ValidationError) as error:
+            raise damaged(path, f"{key} is missing or has a wrong value") from error
+    return content
+
+
+def damaged(path: epath.Path, fault: str) -> UserError:
+    return UserError(f"{path} is damaged or was edited: {fault}. Put back the file as it was written.")
 
 
 def write_csv(path: epath.Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

@@ -2,9 +2,10 @@
 
 import functools
 import re
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+import pydantic
 import tensorflow_datasets as tfds
 from etils import epath
 
@@ -17,11 +18,25 @@ from medseg_jax.data.tfds.records import WORDS, ForeignRecord, PreparedRecord, S
 from medseg_jax.errors import UserError
 from medseg_jax.runtime.threads import in_threads
 from medseg_jax.storage.cache import local_copy
-from medseg_jax.storage.files import read_versioned_json
+from medseg_jax.storage.files import damaged, read_versioned_json
 from medseg_jax.storage.hashes import fingerprint
 
 # Beside the records of our own data sets: all but the pixels, so that listing them reads no image.
 INDEX_FILE, INDEX_VERSION = "medseg.json", 2
+
+
+class _Entry(pydantic.BaseModel):
+    name: str
+    file: str
+    split: str
+    row: pydantic.NonNegativeInt
+    prompts: dict[str, list[str]]
+    patient: str | None
+    label: str | None
+    slice: int | None
+    spacing: list[float] | None
+    attribution: bool
+    digests: Annotated[list[str], pydantic.Field(min_length=2, max_length=2)]
 
 
 def read_cases(folder: epath.Path, options: Options) -> list[Case]:
@@ -45,8 +60,22 @@ def read_cases(folder: epath.Path, options: Options) -> list[Case]:
     return cases
 
 
+def _read_index(file: epath.Path, splits: dict[str, Split]) -> dict[str, Any]:
+    kinds = {"label": str | None, "window": list[float] | str | None, "deep": bool, "levels": list[str]}
+    index = read_versioned_json(file, INDEX_VERSION, cases=list[_Entry], **kinds)
+    # A case moved to another split would get another's image.
+    free = {(name, row) for name, split in splits.items() for row in range(len(split))}
+    for entry in index["cases"]:
+        if (place := (entry["split"], entry["row"])) not in free:
+            raise damaged(file, f"{entry['name']} has no record of its own")
+        if entry["prompts"].keys() != set(index["levels"]):
+            raise damaged(file, f"{entry['name']} does not have each level of prompts")
+        free.remove(place)
+    return index
+
+
 def _indexed_cases(folder: epath.Path, splits: dict[str, Split], options: Options) -> list[Case]:
-    index = read_versioned_json(folder / INDEX_FILE, INDEX_VERSION)
+    index = _read_index(folder / INDEX_FILE, splits)
     window: Window | None = tuple(index["window"]) if isinstance(index["window"], list) else index["window"]
     if index["deep"]:
         require_decided(options.window)

@@ -1,8 +1,9 @@
 """One split's records, and the samples in them."""
 
+import contextlib
 import dataclasses
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,7 @@ WORDS = {
     "name": ("name", "file_name", "filename", "image/filename", "image_id", "id"),
     "patient": ("patient", "patient_id", "subject", "subject_id"),
 }
+_REMEDY = "Copy or prepare the data set again."
 
 
 class Split:
@@ -56,15 +58,27 @@ class Split:
             )
         specifications = self._features.get_serialized_info()
         self._parser = example_parser.ExampleParserNp({k: specifications[k] for k in self._roles.values()})
-        self._records = _raw_records(builder, name, folder)
+        self._name = f"The {name} split of {folder}"
+        with self._reading():
+            self._records = _raw_records(builder, name, folder)
         local_copy(folder, self)  # Its files are opened only when they are read.
 
     def __len__(self) -> int:
         return len(self._records)
 
     def __getitem__(self, row: int) -> dict[str, Any]:
-        parsed = self._parser.parse_example(self._records[row])
+        with self._reading():
+            record = self._records[row]
+        parsed = self._parser.parse_example(record)
         return {role: self._decode(self._features[key], parsed[key]) for role, key in self._roles.items()}
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:  # ArrayRecord has no error of its own for a checksum that fails.
+            cause = str(error).partition(":")[0]
+            raise UserError(f"{self._name} is damaged ({cause}). {_REMEDY}") from error
 
     @staticmethod
     def _decode(feature: tfds.features.FeatureConnector, value: Any) -> Any:
@@ -130,7 +144,7 @@ def _is_picture(feature: tfds.features.FeatureConnector) -> bool:
 def _raw_records(builder: tfds.core.DatasetBuilder, split: str, folder: epath.Path) -> Any:
     kind, paths = builder.info.file_format, builder.info.splits[split].filepaths
     if missing := [path for path in paths if not path.exists()]:
-        raise UserError(f"{folder / missing[0].name} is missing. Copy or prepare the data set again.")
+        raise UserError(f"{folder / missing[0].name} is missing. {_REMEDY}")
     if kind == tfds.core.FileFormat.ARRAY_RECORD:
         return builder.as_data_source(split, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES)
     if kind in (None, tfds.core.FileFormat.TFRECORD):
@@ -155,7 +169,7 @@ class _TFRecords:
                     self._places.append((path, start + 12, length))
                     start += length + 16
             if start != size:
-                raise UserError(f"{folder / path.name} is cut short. Copy or prepare the data set again.")
+                raise UserError(f"{folder / path.name} is cut short. {_REMEDY}")
 
     def __len__(self) -> int:
         return len(self._places)

@@ -69,6 +69,28 @@ def test_ignored_pixels_are_kept(pictures):
         cases_of(folder, ignore="1")
 
 
+def test_an_edited_index_gets_a_message(pictures):
+    file = prepared(pictures, label="1,255") / "medseg.json"
+    index = json.loads(file.read_text())
+    (entry,) = index["cases"]
+    entries = [{key: entry[key] for key in entry.keys() - {lost}} for lost in entry]
+    entries += [entry | change for change in ({"row": 1}, {"split": "test"}, {"prompts": {}})]
+    for change in ({"deep": None}, {"cases": [entry, entry]}, *({"cases": [each]} for each in entries)):
+        file.write_text(json.dumps(index | change))
+        with pytest.raises(UserError, match=r"medseg\.json is damaged"):
+            cases_of(file.parent)
+
+
+def test_damaged_records_get_a_message(pictures):
+    folder = prepared(pictures, label="1,255")
+    (file,) = folder.glob("*array_record*")
+    content = file.read_bytes()
+    for spoilt in (content[: len(content) // 2], content[:200] + bytes(100) + content[300:]):
+        file.write_bytes(spoilt)
+        with pytest.raises(UserError, match="Copy or prepare the data set again"):
+            seen_in(folder)
+
+
 def test_no_folder_is_named(tmp_path):
     rows = ["image,mask"]
     for index in range(2):

@@ -101,7 +101,10 @@ def test_threads_get_their_own_prompts_features(trained_run):
     expected = np.concatenate([alone([prompt])[0] for prompt in prompts])
     with ThreadPoolExecutor(8) as pool:
         found = np.concatenate(list(pool.map(lambda prompt: shared([prompt])[0], prompts * 20)))
-    np.testing.assert_array_equal(found, np.tile(expected, (20, 1, 1)))
+        np.testing.assert_array_equal(found, np.tile(expected, (20, 1, 1)))
+        # Calls this long are sure to overlap.
+        for found in pool.map(lambda _: shared(prompts * 50)[0], range(16)):
+            np.testing.assert_array_equal(found, np.tile(expected, (50, 1, 1)))
 
 
 def test_a_long_prompt_changes_no_other_calls_padding(segmenter):

@@ -15,6 +15,7 @@ from medseg_jax.data.overlays import thumbnail
 from medseg_jax.inference import attribute as attributing
 from medseg_jax.inference import predict as predicting
 from medseg_jax.inference.writer import ResultWriter
+from medseg_jax.metrics.results import Scores
 from medseg_jax.storage.hashes import fingerprint
 from tests.medseg_jax.data.scans import SECRET, noise, write_png, write_volume
 
@@ -237,6 +238,14 @@ def test_scores_of_other_arrays_stay_and_name_no_folder(tmp_path):
     assert_refused(
         "another job", tmp_path, lambda: medseg_jax.score([noise(1, 9, 9) > 50], records, out=tmp_path)
     )
+
+
+def test_a_folder_in_the_working_directory_is_hidden_too(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / SECRET).mkdir()
+    settings = {"model.vision": SECRET, "data.folders": [{"path": SECRET}], "model.text": "hub/name"}
+    shown = str(Scores("", {"job": {"set": settings}}, []))
+    assert SECRET not in shown and "hub/name" in shown
 
 
 def test_a_runs_report_holds_no_path(tiny_run, phantoms):

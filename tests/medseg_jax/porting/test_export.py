@@ -22,6 +22,7 @@ from conversion.twins.exported import load_exported
 from medseg_jax.models.l3seg.encoders import SLOTS
 from medseg_jax.models.registry import build_model, load_recipe, read_saved_model
 from medseg_jax.models.tokenizers import PromptTokenizer
+from medseg_jax.porting.authors import from_authors_checkpoint
 from medseg_jax.porting.whole_model import load_whole_model, new_folder
 from medseg_nn import merge, partition
 from tests import repositories
@@ -172,7 +173,7 @@ def test_the_authors_format_needs_their_preprocessing(medseg, vilmedsam, l3seg):
 @pytest.mark.parametrize("model", ["trained_run", "vilmedsam"])
 def test_stablehlo_takes_any_batch_in_a_process_with_only_jax(medseg, request, model):
     run, rng = request.getfixturevalue(model), np.random.default_rng(0)
-    medseg("export", run, "--to", "stablehlo", "--tokens", 12, "--out", "served")
+    medseg("export", run, "--to", "stablehlo", "--out", "served", *["--tokens=12"] * (model == "trained_run"))
     draws = {
         "images": lambda shape: rng.standard_normal(shape, np.float32),
         "maps": lambda shape: 255 * rng.random(shape, np.float32),
@@ -216,6 +217,7 @@ def test_another_base_is_refused_by_name(medseg, l3seg):
     medseg("convert", "bare.bin", "--set", "n_heads=2", "--out", "misread")
     assert "misread has heads 2" in medseg(*export, "model.text=misread", fails=True)
     assert "model.rank cannot be set" in medseg(*export, "model.rank=2", fails=True)
+    assert "--tokens has an effect only" in medseg(*export[:-1], "--tokens=12", fails=True)
     assert not Path("exported").exists()
 
 
@@ -245,13 +247,15 @@ def test_a_program_names_no_folder_of_the_exporters(tmp_path):
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_an_edited_or_cut_tokenizer_is_refused(medseg, l3seg, version):
+def test_an_edited_or_cut_tokenizer_is_refused(medseg, l3seg, version, monkeypatch):
     model, exported = Path(shutil.copytree(l3seg, "model")), Path("exported")
     medseg("export", model, "--to", "pytorch", "--out", exported)
     if version == 1:
         as_first_version(model / "model.json")
         as_first_version(exported / "export.json")
-        medseg_jax.load(model)
+        with monkeypatch.context() as patch:
+            patch.setitem(sys.modules, "transformers", None)  # It takes seconds to import.
+            medseg_jax.load(model)
         medseg("convert", exported, "--out", "old")
         assert read_saved_model("old").recipe.data.window == "bit_depth"
     text = (model / "tokenizer.json").read_text()
@@ -285,6 +289,11 @@ def test_a_damaged_export_is_refused(medseg, l3seg):
     assert "finite" in medseg("convert", "exported", "--out", "back", fails=True)
     with pytest.raises(ConversionError, match="not finite"):
         load_exported("exported")
+
+
+def test_a_key_of_training_is_refused_for_the_authors_checkpoint():
+    with pytest.raises(medseg_jax.UserError, match="epochs has no effect"):
+        from_authors_checkpoint(Path("best_model.pth"), {"train.epochs": 3})
 
 
 def test_an_export_replaces_no_file_that_appears_meanwhile(tmp_path):
