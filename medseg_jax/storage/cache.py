@@ -62,16 +62,16 @@ def _private_entries(root: epath.Path) -> epath.Path:
     """Entries hold scans, so only their user may enter. Of several who share a `root`, each has a folder."""
     if not is_local(root):
         return root / _ENTRIES
-    root.mkdir(parents=True, exist_ok=True)
-    for entries in (root / _ENTRIES, root / f"{_ENTRIES}-{os.geteuid()}"):
-        Path(entries).mkdir(_PRIVATE, exist_ok=True)
-        if _is_own(entries):
-            break
     try:
+        root.mkdir(parents=True, exist_ok=True)
+        for entries in (root / _ENTRIES, root / f"{_ENTRIES}-{os.geteuid()}"):
+            Path(entries).mkdir(_PRIVATE, exist_ok=True)
+            if _is_own(entries):
+                break
         _make_private(entries)
     except PermissionError:
         raise UserError(
-            f"{entries} cannot be made private for your scans. Set MEDSEG_CACHE to a folder of your own."
+            f"{root} cannot hold a private folder for your scans. Set MEDSEG_CACHE to a folder of your own."
         ) from None
     if _is_only_our_cache(root):
         with contextlib.suppress(PermissionError):

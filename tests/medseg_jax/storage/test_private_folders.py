@@ -47,6 +47,15 @@ def test_a_second_user_gets_entries_of_their_own(root, monkeypatch):
     assert mode_of(root) == mode_of(root / "entries") == 0o755
 
 
+def test_a_cache_that_cannot_be_made_names_its_variable(root, monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError
+
+    monkeypatch.setattr(Path, "mkdir", refuse)
+    with pytest.raises(UserError, match="Set MEDSEG_CACHE"):
+        cache.claim("scans")
+
+
 def test_what_a_killed_job_staged_is_private_and_cleared_by_the_next(tmp_path):
     with staged_folder(epath.Path(tmp_path / "live/a")) as staged:
         (staged / "scan").write_text("")
