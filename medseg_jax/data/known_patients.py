@@ -47,9 +47,10 @@ def with_patients(seen: Seen, model: epath.Path | None) -> Seen:
     """Of the run that the `model`'s folder lies in, if it does."""
     if model is None or not (file := model.parent / _FILE).exists():
         return seen
-    stored, secret = read_versioned_json(file, _FORMAT_VERSION), _read_secret()
+    required = dict.fromkeys((*_KEYS.values(), _SECRETS), list[str])
+    stored, secret = read_versioned_json(file, _FORMAT_VERSION, **required), _read_secret()
     own = [secret] if secret and fingerprint(secret) in stored[_SECRETS] else []
-    return {**seen, _OWN: own, **{key: stored[key] for key in (*_KEYS.values(), _SECRETS)}}
+    return {**seen, _OWN: own, **{key: stored[key] for key in required}}
 
 
 def has_forgotten_patients(seen: Seen) -> bool:

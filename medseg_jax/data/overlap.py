@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from medseg_jax.data.groups import comparable, is_filler, near_links
+from medseg_jax.data.groups import comparable, identity_of, is_filler, near_links
 from medseg_jax.data.known_patients import Seen, has_forgotten_patients
 from medseg_jax.data.memory import recognise, whole_images
 from medseg_jax.data.store import Example
 from medseg_jax.data.volumes import volumes_of
+
+_SERIAL_DIGITS = 3
 
 
 class Overlap:
@@ -19,10 +21,8 @@ class Overlap:
         shown, copies = comparable(examples), self._trained.copies
         links = near_links(examples, [i for i in shown if i in copies], [i for i in shown if i not in copies])
         self._near = whole_images(examples, [link.second for link in links])
-        self._met_in_training, self._met_in_validation = (
-            self._trained.any() | self._near,
-            self._validated.any(),
-        )
+        self._met_in_training = self._trained.any() | self._near
+        self._met_in_validation = self._validated.any()
 
     def split_of(self, index: int) -> str:
         """The data's own, but for a validation split that was drawn from its train split.
@@ -30,18 +30,21 @@ class Overlap:
         In data without splits, what the model never met is the test split.
         """
         example = self._examples[index]
-        if index in self._validated.files and index not in self._trained.files:
-            met = "val"
+        was_held_out = index in self._validated.files and index not in self._trained.files
+        if index in self._met_in_training and not was_held_out:
+            met = "train"
         else:
-            met = (
-                "train"
-                if index in self._met_in_training
-                else "val"
-                if index in self._met_in_validation
-                else "test"
-            )
+            met = "val" if index in self._met_in_validation else "test"
         was_drawn = met == "val" and (index in self._validated.copies or is_filler(example))
         return "val" if example.case.split == "train" and was_drawn else example.case.split or met
+
+    def rests_on_serial_numbers(self) -> bool:
+        """Whether all that the model knows here is IDs such as 1, 2 and 3, which any data set may have."""
+        met = [
+            identity_of(self._examples[i]) or "" for i in self._trained.patients | self._validated.patients
+        ]
+        is_serial = all(each.isdigit() and len(each) <= _SERIAL_DIGITS for each in met)
+        return bool(met) and is_serial and not (self._trained.copies or self._validated.copies)
 
     def counts(self, scored: Sequence[int]) -> dict[str, Any]:
         """For `metrics.json`. A volume counts once."""
@@ -82,11 +85,12 @@ class Overlap:
 
     def remarks_on_new_data(self, scored: Sequence[int]) -> list[str]:
         """What was not scored though its files are new, and what could not be checked."""
-        remarks, new = [], sorted(self._met_in_training - self._trained.files - set(scored))
-        if count := self.counts([i for i in new if not self._examples[i].case.split])["trained_on"]:
+        met, remarks = self._met_in_training | self._met_in_validation, []
+        new = sorted(met - self._trained.files - self._validated.files - set(scored))
+        if count := len(volumes_of([case for i in new if not (case := self._examples[i].case).split])):
             remarks.append(
-                "Not scored, as the model was trained on a copy, a near-duplicate or the patient's ID: "
-                f"{count} more."
+                "Not scored, as the model met a copy, a near-duplicate or the patient's ID: "
+                f"{count} more. They count as train or val."
             )
         is_blind = has_forgotten_patients(self._seen) and not self._trained.files
         if is_blind and any(self._examples[index].case.patient for index in scored):

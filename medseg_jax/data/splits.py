@@ -56,6 +56,15 @@ def joined(parts: Sequence[Splits]) -> Splits:
     return {name: [example for part in parts for example in part[name]] for name in SPLITS}
 
 
+def require_some_left(name: str, splits: Splits) -> None:
+    if not splits["train"] and any(example.case.split != "val" for example in splits["val"]):
+        raise UserError(
+            f"No image of {name} is left to train on: each is a copy of another folder's validation image, "
+            "or has its patient's ID. If equal IDs are different people's, make them differ. Otherwise mark "
+            "these images as val."
+        )
+
+
 def require_targets(name: str, train: Sequence[Example], seed: int) -> None:
     if train and not any(map(Example.has_truth, train)):
         raise UserError(

@@ -3,31 +3,32 @@
 import contextlib
 import dataclasses
 import functools
-import io
 import math
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import filelock
 import numpy as np
 import PIL
 import tensorflow_datasets as tfds
 from etils import epath
-from jaxtyping import Bool
 from PIL import Image
 from tensorflow_datasets.proto import tf_example_pb2
 
-from medseg_jax.data.batch import IGNORED, Arrays, Rows, stack
-from medseg_jax.data.case import Case, Sample
-from medseg_jax.data.checks.duplicates import SIDE, Miniature, is_blank, miniature_of
+from medseg_jax.data.batch import Arrays, Rows, stack
+from medseg_jax.data.case import Case
+from medseg_jax.data.prepared_case import (
+    PackedMask,
+    Summary,
+    decode_summaries,
+    encode_summaries,
+    prepare_each,
+)
 from medseg_jax.data.preprocessing import Preprocessing
 from medseg_jax.data.records import InMemory
-from medseg_jax.data.samples import digests_of, map_samples, picture_of
+from medseg_jax.data.samples import digests_of, picture_of
 from medseg_jax.data.tfds.builders import OfflineBuilder
-from medseg_jax.data.volumes import middles_of
 from medseg_jax.runtime import cluster
-from medseg_jax.runtime.console import track
 from medseg_jax.storage import cache
 from medseg_jax.storage.code import code_fingerprint, source_fingerprint
 from medseg_jax.storage.files import is_local, write_atomically
@@ -38,14 +39,6 @@ _SPLIT, _SUMMARIES = "cases", "summaries.npz"
 _LARGEST_UNCOMPRESSED_BYTES = 2**20
 _LARGEST_KEPT_BYTES = 2**29
 _READING_CODE = source_fingerprint("medseg_jax.data"), PIL.__version__
-
-
-class Summary(NamedTuple):
-    """What splitting needs of a case. A blank image has no `miniature`, and a volume only its middle's."""
-
-    has_truth: bool = True
-    is_blank: bool = False
-    miniature: Miniature | None = None
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -59,7 +52,7 @@ class Example:
     row: int
     summary: Summary = dataclasses.field(default=Summary(), compare=False)
 
-    def read(self) -> tuple[Arrays, "PackedMask"]:
+    def read(self) -> tuple[Arrays, PackedMask]:
         """The model's inputs with the resized `mask`, and the truth at the image's own size."""
         return self.store[self.row]
 
@@ -70,28 +63,6 @@ class Example:
     def picture(self) -> Image.Image:
         """The image at its own size, windowed to 8-bit RGB."""
         return picture_of(self.case).image
-
-
-@dataclasses.dataclass(frozen=True)
-class PackedMask:
-    """`spacing` is in millimetres between rows, between columns and, in a volume, between slices."""
-
-    bits: bytes
-    height: int
-    width: int
-    spacing: tuple[float, ...] | None = None
-    ignored_bits: bytes = b""
-
-    def unpack(self) -> Bool[np.ndarray, "h w"]:
-        return self._unpacked(self.bits)
-
-    def counted(self, prediction: Bool[np.ndarray, "h w"]) -> Bool[np.ndarray, "h w"]:
-        """Without the pixels that count for nothing, which the truth lacks already."""
-        return prediction & ~self._unpacked(self.ignored_bits) if self.ignored_bits else prediction
-
-    def _unpacked(self, packed: bytes) -> Bool[np.ndarray, "h w"]:
-        bits = np.frombuffer(zlib.decompress(packed), np.uint8)
-        return np.unpackbits(bits, count=self.height * self.width).reshape(self.height, self.width).view(bool)
 
 
 class Store:
@@ -110,7 +81,7 @@ class Store:
                 cache.trim()
         builder.cases = ()  # TFDS never lets go of a builder.
         self._records, self._layout = builder.raw_records(_SPLIT, self), preprocessing.layout()
-        self.summaries = _decode_summaries((entry / _SUMMARIES).read_bytes())
+        self.summaries = decode_summaries((entry / _SUMMARIES).read_bytes())
         is_small = _fit_in_memory(len(self._records), preprocessing)
         self._kept: dict[int, tuple[Arrays, PackedMask]] | None = {} if is_small else None
 
@@ -166,50 +137,12 @@ class PreparedCases(OfflineBuilder, skip_registration=True):  # type: ignore[cal
 
     def _generate_examples(self) -> Iterator[tuple[int, dict[str, Any]]]:
         summaries = []
-        for row, (arrays, truth, summary) in enumerate(_prepare_each(self.cases, self._preprocessing)):
+        for row, (arrays, truth, summary) in enumerate(prepare_each(self.cases, self._preprocessing)):
             summaries.append(summary)
             shape, spacing = (truth.height, truth.width), np.array(truth.spacing or (), np.float64).tobytes()
             masks = {"truth": truth.bits, "ignored": truth.ignored_bits}
             yield row, {"arrays": arrays, "shape": shape, "spacing": spacing, **masks}
-        write_atomically(self._entry / _SUMMARIES, _encode_summaries(summaries))
-
-
-def _encode_summaries(summaries: Sequence[Summary]) -> bytes:
-    content, flags = io.BytesIO(), [(*each[:2], each.miniature is not None) for each in summaries]
-    miniatures = [each.miniature for each in summaries if each.miniature is not None]
-    np.savez(content, flags=flags, miniatures=np.array(miniatures, np.uint8).reshape(-1, SIDE, SIDE))
-    return content.getvalue()
-
-
-def _decode_summaries(content: bytes) -> list[Summary]:
-    with np.load(io.BytesIO(content)) as arrays:
-        flags, miniatures = arrays["flags"].tolist(), iter(arrays["miniatures"])
-    return [Summary(truth, blank, next(miniatures) if has_one else None) for truth, blank, has_one in flags]
-
-
-def _prepare_each(
-    cases: Sequence[Case], preprocessing: Preprocessing
-) -> Iterator[tuple[Arrays, PackedMask, Summary]]:
-    middles = {id(cases[index]) for index in middles_of(cases)}
-
-    def prepare_one(case: Case, read: Callable[[], Sample]) -> tuple[Arrays, PackedMask, Summary]:
-        sample = read()
-        picture, truth, ignored = sample.picture, sample.truth, sample.ignored
-        mask = preprocessing.target(truth)
-        small = miniature_of(picture.image) if id(case) in middles else None
-        blank = small is not None and is_blank(small)
-        summary = Summary(bool(mask.any()), blank, None if blank else small)
-        if ignored is not None:
-            mask = np.where(preprocessing.target(ignored), IGNORED, mask)
-        arrays = {**preprocessing.inputs(picture.image, sample.attribution), "mask": mask}
-        packed = PackedMask(_packed(truth), truth.shape[0], truth.shape[1], picture.spacing, _packed(ignored))
-        return arrays, packed, summary
-
-    return track(map_samples(prepare_one, cases), len(cases), "Preparing")
-
-
-def _packed(mask: Bool[np.ndarray, "h w"] | None) -> bytes:
-    return b"" if mask is None else zlib.compress(np.packbits(mask).tobytes())
+        write_atomically(self._entry / _SUMMARIES, encode_summaries(summaries))
 
 
 def first_prompts(examples: Sequence[Example]) -> list[str]:
@@ -227,7 +160,7 @@ def prepare(cases: Sequence[Case], preprocessing: Preprocessing) -> list[Example
     A user's arrays stay off the disk if they fit in memory. A collective: every process must call it.
     """
     if all(isinstance(case.source, InMemory) for case in cases) and _fit_in_memory(len(cases), preprocessing):
-        prepared, digests = list(_prepare_each(cases, preprocessing)), digests_of(cases)
+        prepared, digests = list(prepare_each(cases, preprocessing)), digests_of(cases)
         rows = [(arrays, truth) for arrays, truth, _ in prepared]
         return [Example(case, *digests[row], rows, row, prepared[row][2]) for row, case in enumerate(cases)]
     # The leader goes first. The others then find its result, unless each host has a cache of its own.

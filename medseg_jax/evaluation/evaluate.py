@@ -1,6 +1,5 @@
 """Scoring a model against masks."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,14 +7,14 @@ from etils import epath
 
 from medseg_jax.config.recipes import READING_DATA, flatten, refuse_unused
 from medseg_jax.config.settings import Recipe
-from medseg_jax.data.formats.split_names import SPLITS, choose_split_names, parse_split_names
+from medseg_jax.data.formats.split_names import parse_split_names
 from medseg_jax.data.known_patients import with_patients
 from medseg_jax.data.overlap import Overlap
 from medseg_jax.data.records import Data
-from medseg_jax.data.store import Example, first_prompts, prepare
+from medseg_jax.data.store import first_prompts, prepare
 from medseg_jax.data.volumes import name_of
 from medseg_jax.errors import UserError, suggest
-from medseg_jax.evaluation.exclusion import rows_duplicating, rows_named
+from medseg_jax.evaluation.job import content_digest, default_folder
 from medseg_jax.evaluation.listing import list_for_scoring
 from medseg_jax.evaluation.scoring import (
     RESOLUTIONS,
@@ -25,18 +24,16 @@ from medseg_jax.evaluation.scoring import (
     rows_for_table,
     summarise_examples,
 )
+from medseg_jax.evaluation.selection import choose_splits, require_scorable, rows_duplicating, rows_named
 from medseg_jax.inference.loading import for_use, load
 from medseg_jax.inference.segmenter import Segmenter
-from medseg_jax.metrics.results import Scores, is_free_for, refuse_others_files, write_scores
+from medseg_jax.metrics.results import Scores, refuse_others_files, write_scores
 from medseg_jax.metrics.tolerance import DEFAULT_TOLERANCE, check_tolerance
 from medseg_jax.models.bases import digest_parameters
-from medseg_jax.models.examples import require_prompts
-from medseg_jax.models.model import Model
 from medseg_jax.runtime import cluster
 from medseg_jax.runtime.failures import ending_job_on_failure
 from medseg_jax.runtime.process import tuned_for_work
 from medseg_jax.storage.files import PathLike, absolute
-from medseg_jax.storage.hashes import fingerprint
 
 _USED_KEYS = (*READING_DATA, "data.folders", "model.*", "seed", "train.batch_size", "train.micro_batch_size")
 
@@ -88,27 +85,32 @@ def evaluate(
     changes, exclude = flatten(overrides or {}), [exclude] if isinstance(exclude, str) else exclude
     refuse_unused(changes, _USED_KEYS, "an evaluation")
     segmenter, trained = _segmenter_of(model, changes)
+    # Only attribution maps and shuffled prompts draw on the seed, and only gradients are rematerialised.
+    is_seeded = controls or hasattr(trained.model, "attribution")
+    if idle := changes.keys() & {"model.remat", *["seed"] * (not is_seeded)}:
+        raise UserError(f"{min(idle)} has no effect on this evaluation, so leave it out.")
     if out is True and segmenter.folder is None:
         raise UserError("This model is saved nowhere. Give a folder as `out`.")
 
     recipe, (name, cases) = list_for_scoring(trained, data, changes)
     prepared = prepare(cases, segmenter.model.preprocessing)
     overlap = Overlap(prepared, cluster.from_leader(lambda: with_patients(segmenter.seen, segmenter.folder)))
-    names, examples = _choose(prepared, overlap, split, name)
+    chosen = choose_splits(prepared, overlap, split, name)
+    names, examples = list(chosen), [example for part in chosen.values() for example in part]
     train = [example for example in prepared if overlap.split_of(example.row) == "train"]
     unwanted = rows_named(examples, exclude) | (
         rows_duplicating(examples, train) if without_duplicates else set()
     )
     left_out = sorted({name_of(example.case) for example in examples if example.row in unwanted})
     examples = [example for example in examples if example.row not in unwanted]
-    _check(examples, segmenter.model, name, controls)
+    require_scorable(examples, segmenter.model, name, controls)
 
     # Jobs that differ in any of this get different folders.
     job = {
         "model": segmenter.folder and str(segmenter.folder),
         "weights": segmenter.digest or digest_parameters(segmenter.model.variables),
         "data": name,
-        "content": _digest_of(examples),
+        "content": content_digest(examples),
         "splits": names,
         "controls": controls,
         "resolution": resolution,
@@ -135,7 +137,7 @@ def evaluate(
         *remarks_of(segmenter.model, examples),
         *overlap.remarks(scored),
         *overlap.remarks_on_new_data(scored),
-        *_remarks(recipe, metrics),
+        *_remarks(trained, recipe, metrics),
     ]
     rows = rows_for_table(examples, results, lambda example: overlap.split_of(example.row))
     scores = Scores(f"{epath.Path(name).name}, {' and '.join(names)}", metrics, rows)
@@ -144,7 +146,7 @@ def evaluate(
         from medseg_jax.report.page import describe_results, evaluation_page  # Matplotlib is slow to import.
 
         saved = segmenter.folder or epath.Path()
-        folder = _default_folder(saved, job) if isinstance(out, bool) else absolute(out)
+        folder = default_folder(saved, job) if isinstance(out, bool) else absolute(out)
         title = " and ".join(names).capitalize()
         scores.section = describe_results(title, dict(scores), segmenter.predictor, examples, results)
         write_scores(folder, scores, evaluation_page(scores.section, recipe))
@@ -165,78 +167,17 @@ def _segmenter_of(model: Segmenter | PathLike, overrides: Mapping[str, Any]) -> 
     return model, for_use(model.recipe, overrides)
 
 
-def _choose(
-    examples: Sequence[Example], overlap: Overlap, asked: str | Sequence[str] | None, data: str
-) -> tuple[list[str], list[Example]]:
-    """The names of the splits to score, and their examples."""
-    splits = {name: [e for e in examples if overlap.split_of(e.row) == name] for name in SPLITS}
-    present = [name for name, part in splits.items() if part]
-    if not asked and present == ["train"] and not any(example.case.split for example in examples):
-        raise UserError(
-            f"The model met every image of {data} in training: itself, a copy, or its patient's ID. "
-            "Give other data, or `split=train` to score it all the same. If equal IDs are different "
-            "people's, make them differ."
-        )
-    names = choose_split_names(asked, present, data)
-    return names, [example for name in names for example in splits[name]]
-
-
-def _check(examples: Sequence[Example], model: Model, data: str, controls: bool) -> None:
-    if not (cases := [example.case for example in examples]):
-        raise UserError(f"No image of {data} is left to score. Leave out fewer, or choose another `split`.")
-    require_prompts(cases, model)
-    if controls and not all(map(model.reads_prompt, cases)):
-        raise UserError("`controls` would show nothing, because this model reads no prompt for these images.")
-    if any(map(Example.has_truth, examples)):
-        return
-    if any(example.read()[1].ignored_bits for example in examples):
-        raise UserError(
-            f"With data.ignore={cases[0].ignore}, no mask in {data} has a target left. "
-            "Set data.ignore to null if that value is the target here."
-        )
-    if cases[0].label:
-        raise UserError(
-            f"No mask in {data} has the label {cases[0].label}. Set data.label to another, "
-            "or to null for masks with one label."
-        )
-
-
-def _digest_of(examples: Sequence[Example]) -> str:
-    """Of the data as it is scored, wherever it lies."""
-    return fingerprint(
-        [
-            (
-                e.image_digest,
-                e.truth_digest,
-                e.case.name,
-                e.case.prompts,
-                e.case.patient,
-                e.case.window,
-                e.case.ignore,
-            )
-            for e in examples
-        ]
-    )
-
-
-def _remarks(recipe: Recipe, metrics: Mapping[str, Any]) -> list[str]:
+def _remarks(trained: Recipe, recipe: Recipe, metrics: Mapping[str, Any]) -> list[str]:
     job, remarks = metrics["job"], []
     if job["exclude"] or job["without_duplicates"]:
         remarks.append(f"Images left out, as asked: {len(metrics['left_out'])}. metrics.json names them.")
     for key in ("text", "label", "ignore"):
         if (value := getattr(recipe.data, key)) is not None and f"data.{key}" not in job["set"]:
             remarks.append(f"data.{key} is {value!r}, as in training; setting it to null undoes that.")
+    if trained.data.text is not None and recipe.data.text is None:
+        remarks.append(
+            f"The data's own prompts were used, where training had data.text={trained.data.text!r}."
+        )
     if job["controls"] and "shuffled" not in metrics["controls"]:
         remarks.append("The images ask for the same thing, so there is no control with shuffled prompts.")
     return remarks
-
-
-def _default_folder(model: epath.Path, job: Mapping[str, Any]) -> epath.Path:
-    """Never inside the model's folder, which gets passed on: the report shows images."""
-    run, parts = model.parent, [epath.Path(job["data"]).stem, *job["splits"]]
-    if (run / "run.json").exists():
-        parent, parts = run / "eval", parts if model.name == "model" else [*parts, model.name]
-    else:
-        parent = run / f"{model.name}-eval"
-    folders = (parent / "-".join([*parts, *([str(n)] if n > 1 else [])]) for n in itertools.count(1))
-    return next(folder for folder in folders if is_free_for(folder, job))

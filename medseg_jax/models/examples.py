@@ -9,6 +9,7 @@ from medseg_jax.data.known_patients import Seen
 from medseg_jax.data.splits import (
     Splits,
     joined,
+    require_some_left,
     require_targets,
     require_validation_targets,
     split_together,
@@ -54,6 +55,7 @@ def training_splits(
     parts = split_together(data_sets, recipe.data.validation_fraction, recipe.seed, seen)
     for name, examples, part in zip(names, data_sets, parts, strict=True):
         require_validation_targets(name, part)
+        require_some_left(name, part)
         part |= with_shots(name, part, recipe.data.shots, recipe.seed)
         if len(names) == 1 or examples[0].case.label:  # One folder among several may be of normal images.
             require_targets(name, part["train"], recipe.seed)

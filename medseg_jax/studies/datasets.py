@@ -20,11 +20,11 @@ from medseg_jax.data.store import Example
 from medseg_jax.errors import UserError
 from medseg_jax.runtime import cluster
 from medseg_jax.storage import cache
-from medseg_jax.storage.files import absolute, read_versioned_json, write_atomically
+from medseg_jax.storage.files import absolute, write_atomically
 from medseg_jax.storage.hashes import fingerprint
 from medseg_jax.studies.definition import Published
 from medseg_jax.studies.recognition import recognise
-from medseg_jax.training.run import FORMAT_VERSION
+from medseg_jax.training.run import Run
 from medseg_jax.training.stored_splits import place_of_example, read_splits
 
 _TEST_FRACTION, _TEST_SEED = 0.2, 0
@@ -136,7 +136,7 @@ def _stored_test_rows(examples: Sequence[Example], runs: epath.Path) -> list[int
 
 
 def _has_shots(run: epath.Path) -> bool:
-    return bool(read_versioned_json(run / "run.json", FORMAT_VERSION)["recipe"]["data"]["shots"])
+    return bool(Run(run).record()["recipe"]["data"]["shots"])
 
 
 def with_prompts(dataset: Dataset, prompts: Mapping[epath.Path, Sequence[str]]) -> Dataset:

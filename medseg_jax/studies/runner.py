@@ -92,7 +92,12 @@ def _check_losses(trainings: Iterable[Training], runs: epath.Path) -> None:
 
 def _read_results(folder: epath.Path, cells: Sequence[Cell]) -> dict[str, Result]:
     files = {cell.path: folder / cell.path / _RESULT for cell in cells}
-    return {path: read_versioned_json(file, FORMAT_VERSION) for path, file in files.items() if file.exists()}
+    required = {**dict.fromkeys(METRICS, float), "remarks": list[str]}
+    return {
+        path: read_versioned_json(file, FORMAT_VERSION, **required)
+        for path, file in files.items()
+        if file.exists()
+    }
 
 
 def _train(training: Training, runs: epath.Path) -> Segmenter | None:

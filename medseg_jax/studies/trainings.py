@@ -8,7 +8,13 @@ from etils import epath
 from medseg_jax.config.recipes import override
 from medseg_jax.config.settings import Recipe
 from medseg_jax.data.lookup import children
-from medseg_jax.data.splits import require_targets, require_validation_targets, split_together, with_shots
+from medseg_jax.data.splits import (
+    require_some_left,
+    require_targets,
+    require_validation_targets,
+    split_together,
+    with_shots,
+)
 from medseg_jax.data.store import Example
 from medseg_jax.errors import UserError
 from medseg_jax.runtime import cluster, devices
@@ -62,6 +68,7 @@ def plan_training(
     for dataset, splits in zip(datasets, parts, strict=True):
         path = dataset.folder.path
         require_validation_targets(path, splits)
+        require_some_left(path, splits)
         if not (examples := with_shots(path, splits, training.recipe.data.shots, seed)["train"]):
             raise UserError(f"{path} has no training images. Mark some as train.")
         require_targets(path, examples, seed)

@@ -7,11 +7,12 @@ import math
 import time
 import uuid
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import filelock
 import jax
 from etils import epath
+from pydantic import Field
 
 from medseg_jax.config.recipes import (
     Flat,
@@ -39,6 +40,7 @@ FORMAT_VERSION = 3
 # The demo draws its data into its run, before the run begins.
 PHANTOMS = "phantoms"
 _OWNER = ".owner"
+_REQUIRED = {"recipe": dict, "hashes": dict[str, str], "starts": Annotated[list[dict], Field(min_length=1)]}
 # For this long, a host may go on believing that a new file does not exist.
 _NFS_CACHE_SECONDS = 70
 _OWN_CODE = source_fingerprint("l3seg_jax", "medseg_jax", "medseg_nn", "vilmedsam_jax")
@@ -78,15 +80,19 @@ class Run:
     def report(self) -> epath.Path:
         return self.folder / "report.html"
 
+    def record(self) -> dict[str, Any]:
+        """Empty until a job has claimed the folder."""
+        file = self.folder / "run.json"
+        return read_versioned_json(file, FORMAT_VERSION, **_REQUIRED) if file.exists() else {}
+
     def begun(self) -> dict[str, Any] | None:
         """Its record, once it has finished a step."""
-        file = self.folder / "run.json"
-        record = read_versioned_json(file, FORMAT_VERSION) if file.exists() else None
+        record = self.record()
         return record if record and (read_lines(self.history) or self.best_model.exists()) else None
 
     def settled(self, recipe: Recipe, given: Collection[str] = ()) -> Flat:
         """What a run that has begun took from its data or its `init`, and no `given` key sets."""
-        if not (record := self.begun()) or record["recipe"]["model"]["family"] != recipe.model.family:
+        if not (record := self.begun()) or _family_of(record) != recipe.model.family:
             return {}
         stored = _recipe_of(record)
         keys = [key for key in reading_keys(recipe) if recipe.init and key not in given]
@@ -120,8 +126,7 @@ class Run:
 
     def had_other_loss(self, recipe: Recipe) -> bool:
         """Whether the built-in terms have been edited since it began."""
-        file = self.folder / "run.json"
-        probe = read_versioned_json(file, FORMAT_VERSION).get("loss_probe") if file.exists() else None
+        probe = self.record().get("loss_probe")
         return probe is not None and not math.isclose(probe, loss_probe(recipe), rel_tol=1e-4)
 
     @contextlib.contextmanager
@@ -151,7 +156,7 @@ class Run:
             )
 
     def describe_finished(self) -> str:
-        first = read_versioned_json(self.folder / "run.json", FORMAT_VERSION)["starts"][0]
+        first = self.record()["starts"][0]
         other = "" if first.get("code") == _OWN_CODE else " It began with other code of medseg-jax than this."
         return f"{self.folder} has finished, so no step is taken.{other} To train anew, choose a new `out`."
 
@@ -173,8 +178,7 @@ class Run:
                 left_by_a_crash.unlink()
         write_atomically(self.folder / _OWNER, self._job)
 
-        record_file = self.folder / "run.json"
-        starts = read_versioned_json(record_file, FORMAT_VERSION)["starts"] if record_file.exists() else []
+        starts = self.record().get("starts", [])
         start = {
             "versions": {name: importlib.metadata.version(name) for name in _LIBRARIES},
             "devices": describe_devices(),
@@ -191,8 +195,12 @@ class Run:
             "loss_probe": loss_probe(recipe),
             "starts": starts if starts[-1:] == [start] else [*starts, start],
         }
-        write_json(record_file, record)
+        write_json(self.folder / "run.json", record)
         write_atomically(self.folder / "config.yaml", to_yaml(recipe))
+
+
+def _family_of(record: Mapping[str, Any]) -> str | None:
+    return record["recipe"].get("model", {}).get("family")
 
 
 def _recipe_of(record: Mapping[str, Any]) -> Recipe:
@@ -201,7 +209,7 @@ def _recipe_of(record: Mapping[str, Any]) -> Recipe:
 
 
 def _changed_settings(record: Mapping[str, Any], recipe: Recipe) -> list[str]:
-    if (family := record["recipe"]["model"]["family"]) != recipe.model.family:
+    if (family := _family_of(record)) != recipe.model.family:
         return [f"model.family was {family}, not {recipe.model.family}"]
     earlier = _recipe_of(record)
     before, now = settings_of(earlier), settings_of(recipe)

@@ -103,7 +103,7 @@ def train(
     splits = _stored_splits(run, settings, names, data_sets) or training_splits(
         settings, names, data_sets, before
     )
-    _announce(splits)
+    _announce(splits, settings)
     load_frozen_parts(model, splits["train"] + splits["val"])
 
     with run.claim(settings, _hashes(model, splits, start) | dict(parts.code)):
@@ -149,10 +149,12 @@ def _check_overlap(splits: Splits, seen: Seen) -> dict[str, Any]:
     return overlap.counts(val) | {"remarks": overlap.remarks(val) + of_test}
 
 
-def _announce(splits: Splits) -> None:
+def _announce(splits: Splits, recipe: Recipe) -> None:
     if not splits["train"]:
         raise UserError("The data has no train split. Mark some rows as train, or give other `data`.")
     say("Images: " + ", ".join(f"{len(examples)} {name}" for name, examples in splits.items()) + ".")
+    if not splits["val"] and recipe.init and recipe.data.validation_fraction:
+        say("Images and patient IDs that the starting model was trained on are never drawn for validation.")
     if not splits["val"]:
         say("With no validation images there is no early stopping, and the last model counts as the best.")
 
@@ -171,7 +173,7 @@ def _validate_and_report(
 
     def write() -> None:
         curves = read_lines(run.history), read_lines(run.validation)
-        write_report(run.report, run.folder.name, predictor.model.recipe, sections, *curves)
+        write_report(run.report, "Run", predictor.model.recipe, sections, *curves)
 
     cluster.from_leader(write)
     return scores

@@ -15,13 +15,17 @@ from medseg_jax.config.recipes import override
 from medseg_jax.config.settings import DataSettings, Folder
 from medseg_jax.data import drawing
 from medseg_jax.data.batch import IGNORED
+from medseg_jax.data.known_patients import with_patients
 from medseg_jax.data.layouts import read_cases
 from medseg_jax.data.preprocessing import Stretch
+from medseg_jax.data.records import read_records
 from medseg_jax.data.splits import split_for_training
 from medseg_jax.data.store import prepare
 from medseg_jax.evaluation.listing import list_for_scoring
+from medseg_jax.models.examples import training_splits
 from medseg_jax.studies.datasets import Dataset, with_test_split
 from medseg_jax.studies.trainings import plan_training
+from medseg_jax.training.run import Run
 from medseg_jax.training.stored_splits import write_splits
 from tests.medseg_jax.library.support import discs, train
 
@@ -53,7 +57,7 @@ def test_a_run_knows_its_patients_and_its_model_does_not(model, tmp_path):
     scores = medseg_jax.evaluate(model, visit(2) + discs(3, 9), split="train,val")
     assert (scores["n"], scores["trained_on"], scores["validated_on"]) == (10, 8, 2)
     assert scores["overlap"] == {"copies": 0, "near_duplicates": 0, "patients": 8}
-    assert "ID: 8 more" in medseg_jax.evaluate(model, visit(2) + discs(3, 9))["remarks"][0]
+    assert "ID: 10 more" in medseg_jax.evaluate(model, visit(2) + discs(3, 9))["remarks"][0]
     trained = [visit(2)[int(row["name"][7:])] for row in scores.per_image if row["split"] == "train"]
     with pytest.raises(UserError, match="met every image"):
         medseg_jax.evaluate(model, trained)
@@ -65,6 +69,7 @@ def test_a_run_knows_its_patients_and_its_model_does_not(model, tmp_path):
 def test_overlap_and_the_choice_of_the_model_reach_the_files(model, tmp_path):
     page = (model.folder.parent / "report.html").read_text("utf-8")
     assert "of the test images, so their scores are too high" in page and "chose the model had 2" in page
+    assert model.folder.parent.name not in page
     assert (model.validation["trained_on"], model.validation["validated_on"]) == (0, 2)
     shifted = [record | {"image": np.roll(record["image"], 2, 1), "patient": None} for record in visit(0)]
     data = visit(0, split="train") + [record | {"split": "test"} for record in shifted]
@@ -73,6 +78,30 @@ def test_overlap_and_the_choice_of_the_model_reach_the_files(model, tmp_path):
     assert "near-duplicates of 8" in (tmp_path / "report.html").read_text("utf-8")
     with pytest.raises(UserError, match="another `out`"):
         medseg_jax.evaluate(model, discs(2, 9, split="test"), out=tmp_path)
+
+
+def test_patients_numbered_alike_are_not_taken_for_the_same_unasked(tmp_path):
+    def numbered(count, seed, **fields):
+        return [record | {"patient": i + 1} | fields for i, record in enumerate(discs(count, seed))]
+
+    trained = train(tmp_path, SETTINGS, data=numbered(5, 0))
+    assert medseg_jax.evaluate(trained, numbered(5, 0))["n"] == 1
+    with pytest.raises(UserError, match="same numbers"):
+        medseg_jax.evaluate(trained, numbered(7, 1))
+    scores = medseg_jax.evaluate(trained, numbered(7, 1), split="test")
+    assert scores["n"] == 2 and "own prompts were used" in scores["remarks"][-1]
+
+    given = numbered(2, 2, split="val") + discs(2, 3, split="train")
+    data_sets = [prepare(read_records(each, DataSettings()), Stretch(8)) for each in (given, numbered(2, 4))]
+    with pytest.raises(UserError, match="No image of second is left"):
+        training_splits(trained.recipe, ["first", "second"], data_sets, {})
+
+
+@pytest.mark.parametrize("file", ["run.json", "patients.json"])
+def test_a_gutted_record_gets_one_message(tmp_path, file):
+    (tmp_path / file).write_text('{"format_version": 1}')
+    with pytest.raises(UserError, match="damaged or was edited"):
+        Run(epath.Path(tmp_path)).begun() or with_patients({}, epath.Path(tmp_path / "model"))
 
 
 def test_a_given_validation_split_needs_a_target(tmp_path):
@@ -92,7 +121,7 @@ def test_new_data_keeps_its_prompts_and_a_given_word_wins(model, tmp_path):
     assert all(c.prompts == ("given",) and not c.attribution for c in cases(folder, {"data.text": "given"}))
 
 
-@pytest.mark.parametrize("key", ["data.shots", "data.validation_fraction", "checkpoint.every_steps"])
+@pytest.mark.parametrize("key", ["data.shots", "data.validation_fraction", "checkpoint.every_steps", "seed"])
 def test_a_setting_that_scoring_ignores_is_refused(model, key):
     with pytest.raises(UserError, match=f"{key} has no effect"):
         medseg_jax.evaluate(model.folder, discs(1), overrides={key: 0 if "fraction" in key else 1})
