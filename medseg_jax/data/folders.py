@@ -38,7 +38,7 @@ def list_data(
         listings = [Listing(folder.path, read_cases(folder, settings)) for folder in settings.folders]
     if not decide:
         return listings
-    listings = [Listing(name, with_scale(cases)) for name, cases in listings]
+    listings = [Listing(name, with_scale(cases, records is not None)) for name, cases in listings]
     if {cases[0].window for _, cases in listings} != {None, "robust"}:
         return listings
     # The model will stretch every new image, so it learns from stretched pictures too.

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from medseg_jax.data.formats.labels import VISIBLE, WHITE, parse_labels, written
 from medseg_jax.data.formats.masks import Labels, covers_border
+from medseg_jax.data.formats.soft_edges import are_alike
 
 # Large targets touch the border, but over a data set they cover far less of it than this.
 _MOST_OF_THE_BORDER = 2 / 3
@@ -22,15 +23,18 @@ def label_problems(seen: Iterable[tuple[Labels | None, str]]) -> Iterator[str]:
 
 def differing_labels(masks: Sequence[Labels], key: str) -> Iterator[str]:
     """Of masks that have one label each. `key` is the setting that would name them."""
-    first = {_meaning(labels): labels for labels in reversed(masks)}
-    if len(first) > 1:
-        one, other = masks[0], next(each for each in masks if _meaning(each) != _meaning(masks[0]))
+    one = min(masks, key=lambda labels: labels.leeway, default=None)
+    if one and (other := next((each for each in masks if not _agree(one, each)), None)):
         names = [written([labels.only or 0]) for labels in (one, other)]
         yield (
             f"The labels differ between files: {one.path} has {names[0]} and {other.path} has {names[1]}. "
             f"Choose one with `{key}={names[0]}`, or join them with "
             f"`{key}={written({labels.only or 0 for labels in masks})}`."
         )
+
+
+def _agree(one: Labels, other: Labels) -> bool:
+    return _meaning(one) == _meaning(other) or are_alike(one.only or 0, other.only or 0, other.leeway)
 
 
 def _meaning(labels: Labels) -> int | None:
@@ -61,13 +65,13 @@ def _unaccounted(masks: Sequence[Labels]) -> Iterator[str]:
         if WHITE in labels.others and WHITE not in named and max(wanted) < VISIBLE and 0 not in wanted:
             yield (
                 f"{labels.path} has the value 255, which data.label ({label}) leaves open. If it is the "
-                f"target too, set `data.label={label},255`. If it marks pixels to leave out, set "
+                f"target too, use `data.label={label},255`. If it marks pixels to leave out, use "
                 "`data.ignore=255`, and if it is background, `data.ignore=none`."
             )
             return
         if named == {WHITE} and labels.others == {1} and not labels.has_target:
             yield (
-                f"{labels.path} has the value 1, where other masks have 255. If both are the target, set "
-                "`data.label=1,255`. If 1 is background, set `data.ignore=none`."
+                f"{labels.path} has the value 1, where other masks have 255. If both are the target, use "
+                "`data.label=1,255`. If 1 is background, use `data.ignore=none`."
             )
             return

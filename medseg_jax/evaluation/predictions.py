@@ -28,7 +28,7 @@ from medseg_jax.data.formats.masks import (
     where,
     with_exact_labels,
 )
-from medseg_jax.data.formats.soft_edges import NOISE, harden, is_soft
+from medseg_jax.data.formats.soft_edges import NOISE, harden, is_soft, leeway_of
 from medseg_jax.data.label_rules import ON, differing_labels
 from medseg_jax.errors import UserError
 from medseg_jax.storage.seals import origin_of
@@ -76,8 +76,9 @@ def read_prediction(
         doubt = f"{layer.path} is {written(labels)} throughout. Name the target's colour with `{_KEY}=...`."
     others = frozenset().union(*(layer.names_of(each) for each in held if each not in chosen))
     only = max(layer.names_of(held[0])) if len(held) == 1 else None
-    facts = Labels(layer.path, label, ignore, bool(chosen), others, only, float(BACKGROUND not in labels))
     mask = where(layer.values, chosen or ([] if doubt else held))
+    border, leeway = float(BACKGROUND not in labels), leeway_of(mask) if layer.lossy else 0
+    facts = Labels(layer.path, label, ignore, bool(chosen), others, only, border, leeway)
     return mask, reading._replace(labels=facts, doubt=doubt, peak=int(found[-1]))
 
 

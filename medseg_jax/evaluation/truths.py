@@ -99,7 +99,7 @@ def listed_truths(items: Sequence[Any], settings: DataSettings) -> list[Truth]:
             source,
             names_of(named),
             functools.partial(_read_union, mask, source, settings),
-            (lambda _: as_picture(image, settings.window).image) if is_flat else None,
+            (lambda _: as_picture(image, settings.window or "robust").image) if is_flat else None,
             patient_of(record) or named,
             settings.label,
             split_of(record, where),

@@ -18,14 +18,13 @@ class Raster(NamedTuple):
     """`values` are upright, in the file's own type and numbers. Greys of 2 or 4 bits are widened to 8.
 
     Two channels are grey and alpha, three RGB and four RGBA. With a `palette`, the values index it.
-    `lossy` says JPEG-compressed, `turned` that the tag's `orientation` was applied, and `white_is_zero` that
+    `lossy` says JPEG-compressed, `orientation` is the tag that was applied, and `white_is_zero` says that
     viewers show the values inverted.
     """
 
     values: Shaped[np.ndarray, "h w *c"]
     palette: UInt8[np.ndarray, "n 4"] | None = None
     lossy: bool = False
-    turned: bool = False
     white_is_zero: bool = False
     orientation: int = 1
 
@@ -53,4 +52,4 @@ def upright(raster: Raster, orientation: int) -> Raster:
     values = raster.values.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else raster.values
     values = values[::-1] if orientation in (3, 4, 7, 8) else values
     values = values[:, ::-1] if orientation in (2, 3, 6, 7) else values
-    return raster._replace(values=values, turned=True, orientation=orientation)
+    return raster._replace(values=values, orientation=orientation)

@@ -14,7 +14,7 @@ from jaxtyping import Shaped
 from pydicom import filereader
 
 from medseg_jax.data.formats.decoded import MAX_PIXELS, limit_size
-from medseg_jax.data.formats.dicom_display import numbers, shown_colours, shown_greys
+from medseg_jax.data.formats.dicom_display import linear_window, numbers, shown_colours, shown_greys
 from medseg_jax.data.formats.images import DecodedImage, Spacing, array_to_rgb, read_content
 from medseg_jax.data.formats.intensity import Window
 from medseg_jax.errors import UserError
@@ -34,7 +34,7 @@ def read_dicom(path: epath.Path, window: Window | None) -> DecodedImage:
     with _opened(path) as dataset:
         stored = dataset.pixel_array
         if stored.ndim == 3 or dataset.PhotometricInterpretation == "PALETTE COLOR":
-            return DecodedImage(array_to_rgb(shown_colours(stored, dataset)), _spacing(dataset))
+            return DecodedImage(array_to_rgb(shown_colours(stored, dataset), window), _spacing(dataset))
         grey, deep = shown_greys(stored, dataset, window)
         return DecodedImage(array_to_rgb(grey), _spacing(dataset), deep)
 
@@ -56,6 +56,11 @@ def patient_id(path: epath.Path) -> bytes | None:
 def modality_of(path: epath.Path) -> str | None:
     """Such as CT or MR, from the header alone."""
     return _raw_fields(path, "Modality")[0].decode("ascii", "replace").upper() or None
+
+
+def window_of(path: epath.Path) -> tuple[float, float] | None:
+    with _opened(path) as dataset:
+        return linear_window(dataset)
 
 
 def _raw_fields(path: epath.Path, *keywords: str) -> list[bytes]:

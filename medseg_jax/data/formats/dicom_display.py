@@ -42,7 +42,9 @@ def shown_greys(
     values = _rescaled(stored if scanned is None else stored[scanned], dataset)
     deep, modality = values.dtype != np.uint8, dataset.get("Modality")
     is_ct = modality == "CT" if modality and modality not in _NO_MODALITY else None
-    grey = None if deep and isinstance(window, tuple) else _own_window(values, dataset)
+    # A model of CT sees the same tissue in the same grey, whichever window the file suggests.
+    is_fixed = isinstance(window, tuple) or (window == "ct" and is_ct and linear_window(dataset))
+    grey = None if deep and is_fixed else _own_window(values, dataset)
     grey = to_8_bits(values, window, is_ct) if grey is None else grey
     grey = 255 - grey if inverted else grey
     if scanned is None:
@@ -50,6 +52,19 @@ def shown_greys(
     padded = np.zeros(stored.shape, np.uint8)
     padded[scanned] = grey
     return padded, deep
+
+
+def linear_window(dataset: pydicom.Dataset) -> tuple[float, float] | None:
+    """The file's first, as the centre and width that `data.window` would need for the same greys."""
+    window, function = _first_window(dataset), dataset.get("VOILUTFunction")
+    if not window or function == "SIGMOID":
+        return None
+    return window if function == "LINEAR_EXACT" or window[1] <= 1 else (window[0] - 0.5, window[1] - 1)
+
+
+def _first_window(dataset: pydicom.Dataset) -> tuple[float, float] | None:
+    centre, width = (numbers(dataset.get(keyword)) for keyword in ("WindowCenter", "WindowWidth"))
+    return (centre[0], width[0]) if centre and width and width[0] > 0 else None
 
 
 def numbers(value: Any) -> tuple[float, ...]:
@@ -88,13 +103,10 @@ def _own_window(
     values: Shaped[np.ndarray, "*shape"], dataset: pydicom.Dataset
 ) -> UInt8[np.ndarray, "*shape"] | None:
     """The file's first window or look-up table."""
-    centre, width = (numbers(dataset.get(keyword)) for keyword in ("WindowCenter", "WindowWidth"))
-    if centre and width and width[0] > 0:
-        function = dataset.get("VOILUTFunction")
-        if function == "SIGMOID":
-            return stretch(np.tanh(2 * (values - centre[0]) / width[0]), -1, 1)
-        exact = function == "LINEAR_EXACT" or width[0] <= 1
-        return stretch(values, *bounds((centre[0], width[0]) if exact else (centre[0] - 0.5, width[0] - 1)))
+    if linear := linear_window(dataset):
+        return stretch(values, *bounds(linear))
+    if sigmoid := _first_window(dataset):
+        return stretch(np.tanh(2 * (values - sigmoid[0]) / sigmoid[1]), -1, 1)
     if tables := dataset.get("VOILUTSequence"):
         descriptor = tables[0].LUTDescriptor
         table = _entries(tables[0].LUTData, descriptor, dataset)

@@ -28,6 +28,7 @@ class Layer:
 
     `full_scale` is the value that a probability of 1 would have. `is_cut` says that fractions were cut at a
     half, and `is_final` that the values are the mask whatever label is asked for. `path` is for messages.
+    `classes` are those fractions times 255, where they are class numbers that `ToTensor` has divided.
     """
 
     path: epath.Path
@@ -39,6 +40,7 @@ class Layer:
     lossy: bool = False
     turned: bool = False
     spacing: Spacing | None = None
+    classes: Int[np.ndarray, "*slices h w"] | None = None
 
     def but(self, **changes: Any) -> "Layer":
         return dataclasses.replace(self, **changes)
@@ -99,7 +101,7 @@ def layer_of_numbers(values: Shaped[np.ndarray, "..."], path: epath.Path) -> Lay
         return Layer(path, values, full_scale=2**16 - 1 if is_deep else WHITE)
     found = np.nan_to_num(distinct(values), posinf=np.inf, neginf=-np.inf)
     values = values if np.isfinite(values).all() else np.nan_to_num(values)
-    low, peak = found.min(), found.max()
+    low, peak = float(found.min()), float(found.max())
     scale = 1 if peak <= 1 + _OVERSHOOT else WHITE
     # Rescaling leaves labels a little off their whole numbers.
     is_whole = max(-low, peak) < 2**30 and np.abs(found - np.rint(found)).max() <= min(scale / 1000, 0.05)
@@ -110,7 +112,10 @@ def layer_of_numbers(values: Shaped[np.ndarray, "..."], path: epath.Path) -> Lay
                 "labels by nearest neighbour."
             )
         if scale == 1:
-            return Layer(path, (values > 0.5) * np.uint8(WHITE), _ON_OR_OFF, full_scale=1, is_cut=True)
+            cut = Layer(path, (values > 0.5) * np.uint8(WHITE), _ON_OR_OFF, full_scale=1, is_cut=True)
+            numbers = found[found != 1].astype(np.float32) * WHITE
+            are_classes = np.abs(numbers - np.rint(numbers).clip(0, VISIBLE - 1)).max() < 0.01
+            return cut.but(classes=np.rint(values * WHITE).astype(np.uint8)) if are_classes else cut
         values = values.clip(0, WHITE)
     full_scale = 2**16 - 1 if is_whole and peak > WHITE else scale
     return Layer(path, np.rint(values).astype(np.int32), full_scale=full_scale)
@@ -123,15 +128,18 @@ def _of_raster(raster: Raster, path: epath.Path) -> Layer:
         layer = layer_of_numbers(raster.values, path)
     else:
         layer = _of_channels(np.ascontiguousarray(np.moveaxis(raster.values, -1, 0)), path)
-    return layer.but(lossy=raster.lossy, turned=raster.turned)
+    return layer.but(lossy=raster.lossy, turned=raster.orientation > 1)
 
 
 def _of_channels(channels: Shaped[np.ndarray, "c h w"], path: epath.Path) -> Layer:
     if len(channels) in (2, 4):
         channels, alpha = channels[:-1], channels[-1]
-        if not alpha.any() and (channels == channels[:, :1, :1]).all():  # An empty transparent layer.
+        is_even = (channels == channels[:, :1, :1]).all()
+        # Where the background is opaque, the colours are the mask, though one of them is transparent.
+        has_background = not is_even and alpha[[0, -1]].all() and alpha[:, [0, -1]].all()
+        if not alpha.any() and is_even:  # An empty transparent layer.
             channels = np.zeros_like(channels)
-        elif alpha.min() == 0 < alpha.max():
+        elif alpha.min() == 0 < alpha.max() and not has_background:
             return _of_drawing(channels, alpha, path)
     if (channels == channels[0]).all():
         return layer_of_numbers(channels[0], path)
@@ -147,7 +155,7 @@ def _of_drawing(
     """On a transparent layer. With one ink, which may be black, opacity is the mask."""
     inks, solid = channels[:, alpha > alpha.max() / 8], alpha > alpha.max() / 2
     # Blending leaves a faint pixel's colour a little off.
-    if np.ptp(inks, axis=1).max() > inks.max() / 16:
+    if np.ptp(inks.astype(np.float32), axis=1).max() > inks.max() / 16:
         return _of_channels(channels * (alpha > 0), path)
     if not inks.any():
         return Layer(path, solid * np.uint8(WHITE), {WHITE: (BACKGROUND, 1)})

@@ -8,7 +8,6 @@ import numpy as np
 from etils import epath
 from jaxtyping import Bool, Int, Shaped
 
-from medseg_jax.data.formats.images import Spacing
 from medseg_jax.data.formats.labels import (
     BACKGROUND,
     VISIBLE,
@@ -19,7 +18,7 @@ from medseg_jax.data.formats.labels import (
     written,
 )
 from medseg_jax.data.formats.mask_layers import Layer, read_layer
-from medseg_jax.data.formats.soft_edges import NOISE, harden, is_soft
+from medseg_jax.data.formats.soft_edges import NOISE, harden, is_soft, leeway_of
 from medseg_jax.errors import UserError
 
 # A target that reaches this share of its image's border is taken for a background.
@@ -32,6 +31,7 @@ class Labels(NamedTuple):
 
     `label` and `ignore` are what it was read with, and `others` every name of the labels that neither took.
     `only` is its label if it has just one, and `border` the share of the border that the target covers.
+    `leeway` is how far off `only` may be, where it was told from noise or soft edges.
     """
 
     path: epath.Path
@@ -41,6 +41,7 @@ class Labels(NamedTuple):
     others: frozenset[int]
     only: int | None
     border: float
+    leeway: float = 0
 
 
 class Mask(NamedTuple):
@@ -49,19 +50,15 @@ class Mask(NamedTuple):
     labels: Labels | None = None
 
 
-def read_mask_file(
-    path: epath.Path, label: str | None = None
-) -> tuple[Bool[np.ndarray, "*slices h w"], Spacing | None]:
-    layer = read_layer(path)
-    return select(layer, label).truth, layer.spacing
-
-
 def read_mask(path: epath.Path, label: str | None = None) -> Bool[np.ndarray, "*slices h w"]:
-    return read_mask_file(path, label)[0]
+    return select(read_layer(path), label).truth
 
 
 def select(layer: Layer, label: str | None, ignore: str | None = None) -> Mask:
     """Where it has one of `label`'s values or colours or, with none given, its only label."""
+    # As a prediction, the same fractions would be faint probabilities.
+    if layer.classes is not None:
+        layer = Layer(layer.path, layer.classes.reshape(layer.values.shape))
     if layer.is_final:
         return Mask(layer.values != BACKGROUND)
     wanted, unwanted = parse_labels(label), parse_labels(ignore, "data.ignore")
@@ -85,7 +82,9 @@ def select(layer: Layer, label: str | None, ignore: str | None = None) -> Mask:
         raise covers_border(f"The label of {layer.path} covers the image's whole border", held[0])
     only = max(layer.names_of(held[0])) if len(held) == 1 else None
     others = frozenset().union(*map(layer.names_of, set(held) - set(chosen)))
-    labels = Labels(layer.path, label, ignore, bool(chosen), others, only, border)
+    labels = Labels(
+        layer.path, label, ignore, bool(chosen), others, only, border, leeway_of(truth) if layer.lossy else 0
+    )
     return Mask(truth, where(layer.values, ignored) if ignored else None, labels)
 
 
@@ -116,7 +115,7 @@ def with_exact_labels(layer: Layer, named: frozenset[int]) -> tuple[Layer, list[
             f"{layer.path} is a picture of many shades, not a mask of one or several labels. Check which "
             "files are given as masks."
         )
-    return layer.but(values=values, aliases={}), distinct(values).tolist()
+    return layer.but(values=values, aliases={}, lossy=True), distinct(values).tolist()
 
 
 def is_named(layer: Layer, label: int, names: frozenset[int]) -> bool:
@@ -148,7 +147,7 @@ def several_labels(layer: Layer, held: list[int], key: str = "data.label") -> Us
     message = f"{layer.path} has several labels ({written(held).replace(',', ', ')}). "
     if held[-1] == WHITE and held[-2] < VISIBLE and key == "data.label":
         targets = held[:-1]
-        message += "If 255 marks pixels to leave out, set `data.ignore=255`. "
+        message += "If 255 marks pixels to leave out, use `data.ignore=255`. "
     message += f"Choose one with `{key}={written(targets[:1])}`"
     return UserError(message + (f", or join some with `{key}={written(targets)}`." if targets[1:] else "."))
 

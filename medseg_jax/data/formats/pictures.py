@@ -16,7 +16,7 @@ from medseg_jax.data.formats.images import (
     to_rgb,
 )
 from medseg_jax.data.formats.intensity import Window, naming
-from medseg_jax.data.formats.ranges import picture_range
+from medseg_jax.data.formats.ranges import are_normalised, picture_range, robust_range
 from medseg_jax.errors import UserError
 from medseg_jax.storage.files import PathLike
 
@@ -41,8 +41,15 @@ def pixels_of(image: Image.Image | np.ndarray) -> np.ndarray:
 def _require_plain_units(pixels: np.ndarray, window: Window | None) -> None:
     """Scanners give 16-bit integers. In any other type, 0 to 255 is as likely a picture that was cast."""
     is_cast = pixels.size and (pixels.dtype.kind == "f" or pixels.itemsize > 2) and np.isfinite(pixels).all()
-    is_windowed = window == "ct" or isinstance(window, tuple)
-    if is_windowed and is_cast and picture_range(pixels) == (0, 255) and pixels.any():
+    if not is_cast or window in ("robust", "bit_depth"):
+        return
+    scale = picture_range(pixels)
+    if window is None and scale is None and are_normalised(pixels, robust_range(pixels)[1]):
+        raise UserError(
+            f"This array, from {pixels.min():.3g} to {pixels.max():.3g}, may be an 8-bit image that was "
+            "normalised. Give that image as uint8, or have a scan stretched with `data.window=robust`."
+        )
+    if window is not None and scale == (0, 255) and pixels.any():
         raise UserError(
             f"This {pixels.dtype} array may be an 8-bit image, or values for the model's window. Give an "
             "image as uint8, from 0 to 255, or a scanner's values as int16."

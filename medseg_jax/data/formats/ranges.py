@@ -4,13 +4,15 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Shaped
+from jaxtyping import Float, Shaped
 
 # The values that become black and white.
 Range = tuple[float, float]
 # CT has a fixed range, which keeps padding and metal from shifting the scale.
 HOUNSFIELD_RANGE = (-1000.0, 1000.0)
 _AIR, _DENSE_BONE, _CT_VALUES, _CT_PER_METAL = -500, 500, (-1024, 3071), 20
+# Lung, air and a scanner's padding, and what lies between those and fat.
+_AIRY, _ABOVE_AIR = (-3100, _AIR), (_AIR, -200)
 # The share of the values, at each end, that may be outliers.
 _TAIL = 0.005
 # How far a resize may overshoot, as a share of the full scale.
@@ -24,11 +26,25 @@ _MILLION = 2**20
 
 def robust_range(values: Shaped[np.ndarray, "*shape"]) -> Range:
     """Neither a few outliers, nor a scale or an offset, nor a wide background changes what it shows."""
+    return _range_of(_ordered(values))
+
+
+def _ordered(values: Shaped[np.ndarray, "*shape"]) -> Float[np.ndarray, "n"]:
     # An odd step, lest it meet the same few columns of every row.
-    ordered = np.sort(values.flat[:: values.size // _MILLION | 1]).astype(np.float64)
+    return np.sort(values.flat[:: values.size // _MILLION | 1]).astype(np.float64)
+
+
+def _range_of(ordered: Float[np.ndarray, "n"]) -> Range:
     background = ordered[_tail_of(ordered)]
     brighter = ordered[ordered.searchsorted(background, "right") :]
     high = brighter[-1 - _tail_of(brighter)] if len(brighter) else background
+    # A filler such as -9999 lies far below all that was measured.
+    if (
+        background < _CT_VALUES[0]
+        and len(brighter)
+        and 0 < 2 * (high - brighter[0]) < brighter[0] - background
+    ):
+        return _range_of(brighter)
     darker = ordered[: ordered.searchsorted(high)]
     low = darker[_tail_of(darker)] if len(darker) else high
     # The room that the tails would take in an even ramp, which so stays whole.
@@ -49,6 +65,15 @@ def picture_range(values: Shaped[np.ndarray, "*shape"]) -> Range | None:
     return (0, 255) if high <= 255 * (1 + _OVERSHOOT) and not are_normalised(values, high) else None
 
 
+def is_exact_picture(values: Shaped[np.ndarray, "*shape"]) -> bool:
+    """As against a scan that happens to be dim, which has fractions of a grey level, or 16-bit integers."""
+    if not (scale := picture_range(values)):
+        return False
+    greys = _ordered(values) * (255 / scale[1])
+    is_scanners = scale[1] == 255 and values.dtype.kind != "f" and values.itemsize == 2
+    return not is_scanners and bool(np.abs(greys - np.rint(greys)).max() < 0.1)
+
+
 def are_normalised(values: Shaped[np.ndarray, "*shape"], high: float) -> bool:
     """Such as fractions or z-scores. `high` is the top of their robust range."""
     return abs(high) < _LARGEST_Z_SCORE and not _are_multiples(values, 1)
@@ -61,7 +86,10 @@ def widened_range(values: Shaped[np.ndarray, "*shape"], factors: Sequence[int]) 
 
 
 def looks_like_ct(values: Shaped[np.ndarray, "*shape"]) -> bool:
-    return robust_range(values)[0] <= _AIR and _is_within_ct(values)
+    """Air is a peak of its own, whereas a signed image's noise thins out on the way down to it."""
+    ordered = _ordered(values)
+    air, above = (int(np.ptp(ordered.searchsorted(ends, "right"))) for ends in (_AIRY, _ABOVE_AIR))
+    return air > max(above, _tail_of(ordered)) and _is_within_ct(values)
 
 
 def could_be_ct(values: Shaped[np.ndarray, "*shape"]) -> bool:

@@ -20,6 +20,8 @@ NOISE = 0.08
 # Ringing never strays this far from a blend.
 _NO_BLEND = 0.4
 _MOST_LABELS = 16
+# JPEG codes colour in blocks of this many pixels a side.
+_THICK = 16
 _LUMA = (0.299, 0.587, 0.114)
 
 
@@ -57,6 +59,17 @@ def is_soft(values: Int[np.ndarray, "*slices h w"], found: Int[np.ndarray, "n"],
     if len(thin) < 3:
         return not named and np.count_nonzero((thin >= VISIBLE) & (thin < peak)) == len(found) - 2
     return peak >= VISIBLE and 2 * len(thin) > len(found)
+
+
+def leeway_of(target: Bool[np.ndarray, "*slices h w"]) -> float:
+    """How far `harden` may miss the target's label, as a share of it. Blending shifts what is thin."""
+    edges = np.count_nonzero(target[..., 1:] != target[..., :-1])
+    return 2 * NOISE if np.count_nonzero(target) > _THICK * edges / 2 else 0.5
+
+
+def are_alike(one: int, other: int, leeway: float) -> bool:
+    shades = unpack(np.array([one, other]), is_colour(one) or is_colour(other))
+    return bool(np.ptp(shades, axis=1).max() <= leeway * shades.max())
 
 
 def _usual_step(rows: Int[np.ndarray, "h w"], coloured: bool) -> float:
@@ -116,8 +129,10 @@ def _with_thin(centres: list[Int[np.ndarray, "c"]], shades: Int[np.ndarray, "n c
     peak, points = shades.max(), _luma_and_chroma(shades)
     while len(centres) <= _MOST_LABELS:
         pairs = itertools.combinations_with_replacement(map(_luma_and_chroma, centres), 2)
-        apart = np.min([np.maximum(*map(_off_the_line, points, *pair)) for pair in pairs], axis=0)
-        shade = shades[apart.argmax()].astype(np.int64)
+        offs = np.array([list(map(_off_the_line, points, *pair)) for pair in pairs])
+        apart = offs.max(1).min(0)
+        # JPEG pales a small object's colour, so of the shades that stand apart the purest is its own.
+        shade = shades[(offs.sum(1).min(0) * (apart > _NO_BLEND * peak)).argmax()].astype(np.int64)
         # Blending dims what is thin.
         if len(centres) > 1 and _are_primary(np.array(centres)):
             shade = (shade > WHITE // 2) * WHITE

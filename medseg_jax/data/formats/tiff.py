@@ -47,6 +47,8 @@ def decode_tiff(content: bytes, path: epath.Path) -> Raster:
 def _only_image(file: tifffile.TiffFile, path: epath.Path) -> tifffile.TiffPageSeries:
     """The largest. Thumbnails and a pyramid's levels are marked as such, or are half its size at most."""
     images = [series for series in file.series if not series.keyframe.is_mask]
+    if not images:
+        raise UserError(f"{path} holds no image. Replace or remove it.")
     largest = max(images, key=lambda series: series.keyframe.imagewidth * series.keyframe.imagelength)
     height, width = largest.keyframe.imagelength, largest.keyframe.imagewidth
     for page in (series.keyframe for series in images if series is not largest):

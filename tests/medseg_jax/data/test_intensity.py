@@ -85,6 +85,8 @@ def test_a_data_set_has_one_rule_for_all_its_images(tmp_path):
         "mr": ([bright, noise(0, 4, 32, 32)], "robust"),
         "both": ([chest, bright], "robust"),
         "pictures": ([noise(0, 8, 8), widened], None),
+        "dim": ([(bright[0] // 9).astype(np.uint16)], "robust"),
+        "signed noise": ([(bright - 300 + np.random.default_rng(0).normal(0, 400, bright.shape))], "robust"),
         "dark and bright": ([(bright[0] // 9).astype(np.uint16), bright[1].astype(np.uint16)], "robust"),
     }
     folders = {name: folder_of(tmp_path / name, images) for name, (images, _) in sets.items()}
@@ -96,6 +98,30 @@ def test_a_data_set_has_one_rule_for_all_its_images(tmp_path):
     np.testing.assert_array_equal(without_air[:, 8:], with_air[:, 8:])
     together = list_data(DataSettings(folders=[folders["mr"], folders["pictures"]], text="a"))
     assert {case.window for _, cases in together for case in cases} == {"robust"}
+
+
+def test_a_filler_far_below_the_tissue_has_no_say():
+    values = tissue(0, (32, 32))
+    filled = np.pad(values, 8, constant_values=-9999)
+    assert not difference(to_8_bits(filled, "robust")[8:-8, 8:-8], to_8_bits(values, "robust")).any()
+
+
+def test_a_model_of_ct_sees_dicom_and_arrays_alike(tmp_path):
+    units = (tissue(0, (32, 32)) - 600).astype(np.int16)
+    path = write_dicom(tmp_path / "images" / "a.dcm", units, Modality="CT", WindowCenter=40, WindowWidth=400)
+    write_png(tmp_path / "masks" / "a.png", np.zeros((32, 32), np.uint8))
+    ((_, (case,)),) = list_data(DataSettings(folders=[Folder(path=str(tmp_path))], text="a"))
+    assert not difference(picture_of(case).image, read_image(path)).any()
+    for window in (case.window, "ct"):
+        assert not difference(read_image(path, window), as_picture(units, window).image).any()
+
+
+def test_a_model_of_pictures_refuses_a_normalised_array():
+    image = noise(0, 16, 16)
+    for normalised in (image / 127.5 - 1, (image / 255 - 0.485) / 0.229, image / 255 / 255):
+        with pytest.raises(UserError, match=r"normalised.*data\.window=robust"):
+            as_picture(normalised, None)
+        assert difference(*(as_picture(each, "robust").image for each in (normalised, image))).max() <= 1
 
 
 CASTS = {

@@ -12,7 +12,9 @@ from scipy import ndimage
 from medseg_jax import UserError
 from medseg_jax.config.settings import DataSettings, Folder
 from medseg_jax.data.checks.check import check_data
-from medseg_jax.data.formats.masks import read_mask
+from medseg_jax.data.formats.mask_layers import layer_of
+from medseg_jax.data.formats.masks import read_mask, select
+from medseg_jax.data.label_rules import label_problems
 from medseg_jax.data.layouts import read_cases
 from medseg_jax.data.records import read_records
 from medseg_jax.data.samples import digests_of, map_samples
@@ -223,3 +225,29 @@ def test_a_turned_image_needs_a_mask_that_says_how_it_lies(tmp_path):
         samples_of(root)
     saved(root / "masks/0.png", LEFT, exif=exif)
     np.testing.assert_array_equal(samples_of(root)[0].truth, LEFT[::-1, ::-1])
+
+
+@pytest.mark.parametrize(("colour", "other"), [(170, 255), ((255, 255, 0), (255, 0, 0))])
+def test_noise_makes_no_second_label_of_a_data_sets_one(colour, other):
+    def labels(value, radius):
+        disc = np.hypot(ROWS - 24, COLUMNS - 33) < radius
+        image = as_jpeg(painted([np.zeros_like(value), value], disc), 75)
+        return select(layer_of(image, epath.Path("a")), None).labels, "a"
+
+    seen = [labels(colour, radius) for radius in (3, 4, 6, 15, 17, 20)]
+    assert not list(label_problems(seen))
+    assert "labels differ" in next(label_problems([*seen, labels(other, 20)]))
+
+
+def test_class_numbers_over_255_are_those_classes():
+    divided = layer_of(((LEFT + 2 * RIGHT + 255 * RING) / 255).astype(np.float32), epath.Path("a"))
+    truth, ignored, _ = select(divided, "2", "255")
+    assert (truth == RIGHT).all() and (ignored == RING).all()
+    assert (select(layer_of(LEFT / 255, epath.Path("a")), None).truth == LEFT).all()
+
+
+@pytest.mark.parametrize("key", [0, 255])
+@pytest.mark.parametrize("mode", ["1", "L"])
+def test_white_on_black_is_the_mask_whichever_is_transparent(tmp_path, mode, key):
+    path = saved(tmp_path / "a.png", Image.fromarray(LEFT).convert(mode), transparency=key)
+    assert (read_mask(path) == LEFT).all()

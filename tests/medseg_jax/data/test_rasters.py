@@ -124,7 +124,7 @@ def test_rasters_and_pictures_are_turned_as_pillow_turns_them(kind, orientation)
     raster, decoded = decode_raster(content, PATH), decode_picture(content, PATH, None)
     np.testing.assert_array_equal(raster.values, expected)
     np.testing.assert_array_equal(decoded.image, expected)
-    assert (raster.turned, decoded.turned) == (orientation > 1, orientation in (2, 3, 4))
+    assert (raster.orientation, decoded.turned) == (orientation, orientation in (2, 3, 4))
 
 
 def test_transparency_becomes_alpha():

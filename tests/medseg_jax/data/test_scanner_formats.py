@@ -18,7 +18,7 @@ from medseg_jax.data import store
 from medseg_jax.data.formats import nifti
 from medseg_jax.data.formats.images import is_image, stem_of
 from medseg_jax.data.formats.intensity import to_8_bits
-from medseg_jax.data.formats.masks import read_mask_file
+from medseg_jax.data.formats.masks import read_mask
 from medseg_jax.data.formats.pictures import read_image, read_picture
 from medseg_jax.data.layouts import read_cases
 from medseg_jax.data.preprocessing import Stretch
@@ -125,7 +125,7 @@ def test_small_values_in_a_png_of_16_bit_colours_are_neither_dark_nor_empty(tmp_
     path = deep_colour_png(tmp_path, colours.astype(np.uint16) * 16)
     np.testing.assert_array_equal(read_image(path), colours)
     mask = colours[..., 0] > 99
-    np.testing.assert_array_equal(read_mask_file(deep_colour_png(tmp_path, np.dstack([mask] * 3)))[0], mask)
+    np.testing.assert_array_equal(read_mask(deep_colour_png(tmp_path, np.dstack([mask] * 3))), mask)
 
 
 @pytest.mark.parametrize(
@@ -186,7 +186,7 @@ def test_volumes_are_decoded_once_scaled_as_a_whole_and_kept_in_one_split(tmp_pa
 def test_unusable_volumes_are_named(tmp_path, monkeypatch):
     image = write_volume(tmp_path / "images/a.nii.gz", noise(0, 6, 8, 9))
     with pytest.raises(UserError, match="several labels"):
-        read_mask_file(write_volume(tmp_path / "c.nii", noise(0, 6, 8, 9) % 3), None)
+        read_mask(write_volume(tmp_path / "c.nii", noise(0, 6, 8, 9) % 3), None)
     write_volume(tmp_path / "masks/a.nii.gz", noise(0, 6, 8, 9) % 2, np.eye(4))
     with pytest.raises(UserError, match="elsewhere in space"):
         store.prepare(read(tmp_path), Stretch(8))
