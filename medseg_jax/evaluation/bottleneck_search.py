@@ -39,6 +39,8 @@ def search_bottleneck(
     """Score each β, σ and ℓ of a grid by its maps' soft Dice on a validation split. Returns a summary."""
     if len(folders) > 1 or len(texts) > 1:
         raise UserError("--search takes one data folder and at most one --text.")
+    if texts and "data.text" in overrides:
+        raise UserError("Give either --text or data.text, not both.")
     table_file = absolute(destination) / "search.csv"
     refuse_unused(overrides, _USED_KEYS, "`attribute --search`")
     origin = Origin.of(

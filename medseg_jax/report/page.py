@@ -27,7 +27,7 @@ from medseg_jax.report.section import (
     svg_uri,
 )
 from medseg_jax.runtime.threads import in_threads
-from medseg_jax.storage.files import write_atomically
+from medseg_jax.storage.seals import renew_summary
 
 
 def describe_results(
@@ -83,4 +83,4 @@ def write_report(
         curves["Training loss by step"] = svg_uri(charts.loss_curve(history))
     if validations:
         curves["Validation Dice by epoch"] = svg_uri(charts.validation_curves(validations))
-    write_atomically(path, render(title, sections, to_yaml(without_paths(recipe)), curves))
+    renew_summary(path, render(title, sections, to_yaml(without_paths(recipe)), curves).encode())

@@ -7,6 +7,7 @@ Any other file has a hidden one beside it. No seal spells a path or a prompt.
 import contextlib
 import gzip
 import io
+import itertools
 import re
 import struct
 import zlib
@@ -101,6 +102,15 @@ def write_result(path: epath.Path, content: bytes, origin: Origin) -> None:
     remove_result(path, origin)
     write_atomically(_beside(path), origin.seal(_digest(content)), durable=True)
     write_atomically(path, content, durable=True)
+
+
+def renew_summary(path: epath.Path, content: bytes) -> None:
+    """For what a run or study writes again whenever it goes on. To refuse there would keep it from ending."""
+    if objection(path) and _read(path) != content:
+        names = (path.with_name(f"{path.stem}-earlier-{n}{path.suffix}") for n in itertools.count(1))
+        write_atomically(next(name for name in names if not name.exists()), path.read_bytes(), durable=True)
+    write_atomically(_beside(path), Origin.of("summary").seal(_digest(content)))
+    write_atomically(path, content)
 
 
 def write_png(path: epath.Path, image: Image.Image, origin: Origin) -> None:

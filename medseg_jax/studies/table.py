@@ -8,7 +8,8 @@ from typing import Any
 
 from etils import epath
 
-from medseg_jax.storage.files import write_atomically, write_csv
+from medseg_jax.storage.files import as_csv
+from medseg_jax.storage.seals import renew_summary
 from medseg_jax.studies.definition import Figures, Study
 from medseg_jax.studies.plan import Line
 
@@ -30,16 +31,18 @@ class Table:
     results: Mapping[str, Result]
 
     def write(self, folder: epath.Path) -> None:
-        write_atomically(folder / f"{self.name}.md", self.markdown())
+        renew_summary(folder / f"{self.name}.md", self.markdown().encode())
         summary = [self._summary(line) for line in self.lines]
-        write_csv(folder / f"{self.name}.csv", list(summary[0]), (list(each.values()) for each in summary))
+        rows = (list(each.values()) for each in summary)
+        renew_summary(folder / f"{self.name}.csv", as_csv(list(summary[0]), rows))
         seeds = [
             (line.dataset, line.row.name, cell.training.recipe.seed, *_percents(result), cell.path)
             for line in self.lines
             for cell in line.cells
             if (result := self.results.get(cell.path))
         ]
-        write_csv(folder / f"{self.name}-seeds.csv", ("dataset", "row", "seed", *METRICS, "folder"), seeds)
+        header = ("dataset", "row", "seed", *METRICS, "folder")
+        renew_summary(folder / f"{self.name}-seeds.csv", as_csv(header, seeds))
 
     def markdown(self) -> str:
         study, rows = self.study, [self._shown(line) for line in self.lines]
