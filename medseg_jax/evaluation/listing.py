@@ -16,7 +16,7 @@ def list_for_scoring(trained: Recipe, data: Data, overrides: Mapping[str, Any]) 
     """The recipe as it applies to the data, and its cases.
 
     New data gets the window that `predict` would give it, which may be undecided. It keeps its own prompts,
-    and takes training's `data.text` only if it has none.
+    and takes training's `data.text` only if it has none. A listed folder is read as in training.
     """
     recipe, records = _recipe_for(trained, data, overrides)
     known = {place_of(folder.path) for folder in trained.data.folders}
@@ -24,7 +24,7 @@ def list_for_scoring(trained: Recipe, data: Data, overrides: Mapping[str, Any]) 
     default = recipe.data.text if is_new and "data.text" not in overrides else None
     changes = {"window": window_for_new_images(trained)} if is_new else {}
     settings = recipe.data.model_copy(update=changes | ({} if default is None else {"text": None}))
-    ((name, cases),) = list_data(settings, records, decide=False)
+    ((name, cases),) = list_data(settings, records, decide=not is_new)
 
     if default is not None and any(case.prompts for case in cases):
         recipe = override(recipe, {"data.text": None})

@@ -15,6 +15,7 @@ from medseg_jax.data.memory import add_seen
 from medseg_jax.data.overlap import Overlap
 from medseg_jax.data.patients import Patient
 from medseg_jax.data.preprocessing import Stretch
+from medseg_jax.data.pseudonyms import pseudonyms_of
 from medseg_jax.data.records import read_records
 from medseg_jax.data.sketches import sketches_of
 from medseg_jax.data.splits import split_for_training, split_together
@@ -122,6 +123,15 @@ def test_a_run_tells_dicom_patients_only_to_its_user(tmp_path, monkeypatch):
             met
         )
         monkeypatch.setattr("platformdirs.user_state_dir", lambda _: tmp_path / "another user")
+
+
+def test_a_run_knows_a_dicom_patient_under_their_pseudonym(tmp_path):
+    (example,), patient = examples_of([scan(0)]), Patient("the patient of a.dcm", "123")
+    (name,) = pseudonyms_of([patient, Patient("124"), None]).values()
+    for trained, scored in ((patient, Patient(name)), (Patient(name), patient)):
+        met = dataclasses.replace(example, case=example.case.but(patient=trained))
+        write_patients(tmp_path, {}, {"train": [met], "val": []})
+        assert met_patients([scored.identity], with_patients({}, tmp_path / "model"), "train")
 
 
 def test_stored_sketches_keep_their_meaning():

@@ -121,6 +121,13 @@ def test_new_data_keeps_its_prompts_and_a_given_word_wins(model, tmp_path):
     assert all(c.prompts == ("given",) and not c.attribution for c in cases(folder, {"data.text": "given"}))
 
 
+def test_a_studys_target_gets_one_rule_for_all_its_images(model, tmp_path):
+    folder = write(tmp_path, [record | {"image": np.uint16(9) * record["image"]} for record in discs(2)])
+    changes = {"data.folders": [{"path": str(folder)}]}
+    _, listing = list_for_scoring(override(model.recipe, changes), folder, changes)
+    assert {case.window for case in listing.cases} == {"robust"}
+
+
 @pytest.mark.parametrize("key", ["data.shots", "data.validation_fraction", "checkpoint.every_steps", "seed"])
 def test_a_setting_that_scoring_ignores_is_refused(model, key):
     with pytest.raises(UserError, match=f"{key} has no effect"):
