@@ -29,7 +29,7 @@ _HEADINGS = {
         f"{_PERSON}s?name",
     ),
     # These stand in for a patient, and may be anything else, so the layout judges them.
-    "visit": (f"case{_NUMBER}?", f"(study|exam|accession)(instance)?{_NUMBER}"),
+    "visit": (f"case{_NUMBER}?", f"(study|exam|accession|video|clip|volume)(instance)?{_NUMBER}"),
     "value": ("(mask|label|pixel)(value|colou?r)s?",),
     "label": (f"labels?|label{_NUMBER}|masklabel", f"class{_NUMBER}?|colou?r|value"),
 }
