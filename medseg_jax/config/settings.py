@@ -112,7 +112,7 @@ class DataSettings(Schema):
 
     @property
     def ignores_pixels(self) -> bool:
-        return any(part.ignore is not None for part in (self, *self.folders))
+        return self.ignore is not None or any(folder.ignore is not None for folder in self.folders)
 
 
 class LossSettings(OpenSchema):

@@ -26,7 +26,7 @@ def identity_of(example: Example) -> str | None:
     """Of its patient, alike in every data set. It must reach no output."""
     if not (patient := example.case.patient):
         return None
-    return (patient if isinstance(patient, Patient) else Patient(patient)).identity
+    return Patient(patient).identity
 
 
 def is_filler(example: Example) -> bool:

@@ -15,6 +15,8 @@ class Patient(str):
     identity: str
 
     def __new__(cls, name: str, identifier: str | None = None) -> "Patient":
+        if isinstance(name, Patient) and identifier is None:
+            return name
         patient = super().__new__(cls, name)
         text = unicodedata.normalize("NFKC", identifier or name).casefold().strip()
         # A spreadsheet writes 1.0 for 1.

@@ -6,6 +6,7 @@ A short ID is found from its hash by trying, so these are keyed with a secret th
 import contextlib
 import hmac
 import os
+import re
 import secrets
 import tempfile
 from collections.abc import Iterable
@@ -17,11 +18,13 @@ from medseg_jax.data.patients import Patient
 
 # Letters alone, since a `Patient` reads digits as numbers.
 _AS_LETTERS = str.maketrans("0123456789", "ghijklmnop")
+_PSEUDONYM = re.compile("[a-p]{32}")
 
 
 def pseudonyms_of(patients: Iterable[str | None]) -> dict[str, str]:
     """For those whose name is not their ID. It is the same in each of the user's data sets."""
     hidden = {each for each in patients if isinstance(each, Patient) and each != Patient(str(each))}
+    hidden = {each for each in hidden if not _PSEUDONYM.fullmatch(each.identity)}  # From prepared data.
     secret = (read_secret() or _make_secret()) if hidden else ""
     return {each: pseudonym(each.identity, secret) for each in hidden}
 

@@ -65,7 +65,7 @@ def _inherited_window(trained: Recipe, recipe: Recipe) -> Window | None:
     """Of several, the new data decides between rules, but only the user can between given windows."""
     if (window := window_for_new_images(trained)) is not UNDECIDED:
         return window
-    were_given = any(isinstance(part.window, tuple) for part in (trained.data, *trained.data.folders))
+    were_given = any(isinstance(f.window or trained.data.window, tuple) for f in trained.data.folders)
     if were_given and not (recipe.data.folders and all(folder.window for folder in recipe.data.folders)):
         require_decided(window)
     return None

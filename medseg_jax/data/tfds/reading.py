@@ -14,6 +14,7 @@ from medseg_jax.data.formats.intensity import Window, as_hashed, require_decided
 from medseg_jax.data.formats.split_names import SPLIT_NAMES, UNSPLIT
 from medseg_jax.data.formats.tables import clean_prompt
 from medseg_jax.data.options import Options
+from medseg_jax.data.patients import Patient
 from medseg_jax.data.tfds.records import WORDS, ForeignRecord, PreparedRecord, Split
 from medseg_jax.errors import UserError
 from medseg_jax.runtime.threads import in_threads
@@ -32,6 +33,7 @@ class _Entry(pydantic.BaseModel):
     row: pydantic.NonNegativeInt
     prompts: dict[str, list[str]]
     patient: str | None
+    pseudonym: str | None = None
     label: str | None
     slice: int | None
     spacing: list[float] | None
@@ -101,7 +103,7 @@ def _indexed_cases(folder: epath.Path, splits: dict[str, Split], options: Option
             (),
             tuple(entry["prompts"][options.level]),
             None if entry["split"] == UNSPLIT else SPLIT_NAMES[entry["split"]],
-            entry["patient"],
+            entry["patient"] and Patient(entry["patient"], entry.get("pseudonym")),
             entry["label"],
             path_of(entry["file"]) if entry["attribution"] else None,
             slice=entry["slice"],

@@ -19,6 +19,7 @@ from medseg_jax.data.case import Case, Sample
 from medseg_jax.data.formats.images import Spacing, read_content
 from medseg_jax.data.formats.split_names import UNSPLIT
 from medseg_jax.data.outputs import without_folders
+from medseg_jax.data.pseudonyms import pseudonyms_of
 from medseg_jax.data.samples import digests_of, map_samples
 from medseg_jax.data.tfds.builders import OfflineBuilder
 from medseg_jax.data.tfds.reading import INDEX_FILE, INDEX_VERSION
@@ -56,6 +57,7 @@ class PreparedDataSet(OfflineBuilder, skip_registration=True):  # type: ignore[c
         self._deep = cases[0].window == "robust"  # That rule stretches 8-bit images too.
         self._spacings: dict[int, Spacing | None] = {}
         self._files = _short_paths([case.image for case in cases])
+        self._pseudonyms = pseudonyms_of(case.patient for case in cases)
         super().__init__(data_dir)
 
     def _write_files(self, folder: epath.Path) -> None:
@@ -82,6 +84,7 @@ class PreparedDataSet(OfflineBuilder, skip_registration=True):  # type: ignore[c
                 "row": rows[case.split],
                 "prompts": {level: wordings[index] for level, wordings in self._prompts.items()},
                 "patient": self._patient_of(case),
+                "pseudonym": self._pseudonyms.get(case.patient or ""),
                 "label": case.label,
                 "slice": case.slice,
                 "spacing": self._spacings[id(case)],

@@ -107,6 +107,17 @@ def test_no_folder_is_named(tmp_path):
     assert first.image != second.image and first.patient != second.patient
 
 
+def test_a_dicom_patient_is_the_same_in_two_prepared_data_sets(tmp_path):
+    visits = []
+    for visit, patients in (("first", "12"), ("second", "23")):
+        root = tmp_path / visit / "data"
+        for index, patient in enumerate(patients):
+            write_dicom(root / f"images/{index}.dcm", noise(index, 20, 30), patient=patient)
+            write_png(root / f"masks/{index}.png", noise(index, 20, 30) > 200)
+        visits.append([case.patient for case in cases_of(prepared(root))])
+    assert visits[0][1] == visits[1][0] and visits[0][0] not in visits[1]
+
+
 def test_a_killed_job_leaves_no_scans_and_blocks_no_retry(pictures, tmp_path):
     left = write_png(tmp_path / f"out/data/.incomplete.{'0' * 32}/scan.png", noise(0, 2, 2))
     (tmp_path / "out/data/1.0.0").mkdir()
