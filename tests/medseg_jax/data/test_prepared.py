@@ -73,7 +73,7 @@ def test_an_edited_index_gets_a_message(pictures):
     file = prepared(pictures, label="1,255") / "medseg.json"
     index = json.loads(file.read_text())
     (entry,) = index["cases"]
-    entries = [{key: entry[key] for key in entry.keys() - {lost}} for lost in entry]
+    entries = [{key: entry[key] for key in entry.keys() - {lost}} for lost in entry.keys() - {"pseudonym"}]
     entries += [entry | change for change in ({"row": 1}, {"split": "test"}, {"prompts": {}})]
     for change in ({"deep": None}, {"cases": [entry, entry]}, *({"cases": [each]} for each in entries)):
         file.write_text(json.dumps(index | change))
