@@ -198,7 +198,7 @@ def test_eval_keeps_other_results_and_says_what_flatters_or_spoils_a_score(
         "phantoms-train",
     ]
     assert not list(model.rglob("*.html"))
-    assert "not an earlier result" in medseg("eval", model, "--data", phantoms, "--out", tiny_run, fails=True)
+    assert "of another job" in medseg("eval", model, "--data", phantoms, "--out", tiny_run, fails=True)
     assert "has the label 2" in medseg("eval", model, "--data", phantoms, "--set", "data.label=2", fails=True)
 
 
