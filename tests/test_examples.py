@@ -76,7 +76,7 @@ def test_a_sweep_cuts_its_hopeless_run_short(run_with, tmp_path):
     assert results[1e-2] > 0.9 > results[1e-6] and epochs[0] == 6 > epochs[1]
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_two_models_learn_lungs_from_arrays(run_with, tmp_path, capsys):
     run_with("train_on_arrays.py", shared("data/covid-qu-ex"), tmp_path)
     printed = [line.split() for line in capsys.readouterr().out.splitlines()]

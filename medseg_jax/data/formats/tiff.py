@@ -3,6 +3,7 @@
 import io
 import logging
 import math
+import operator
 
 import numpy as np
 import tifffile
@@ -24,7 +25,7 @@ _PILLOW_MODES: dict[int, str] = {
     PHOTOMETRIC.CIELAB: "LAB",
 }
 
-# It remarks on every odd tag, and raises for pixels that it cannot read.
+# It remarks on every odd tag.
 tifffile.logger().addHandler(logging.NullHandler())
 
 
@@ -33,6 +34,9 @@ def decode_tiff(content: bytes, path: epath.Path) -> Raster:
     with tifffile.TiffFile(io.BytesIO(content), is_ome=False) as file:
         series = _only_image(file, path)
         page = series.keyframe
+        # Newer versions of tifffile fill in what is missing with black.
+        if any(end > len(content) for end in map(operator.add, page.dataoffsets, page.databytecounts)):
+            raise ValueError("it is cut short")
         values = _channels_last(series, path)
         orientation = page.tags.valueof("Orientation", 1)
         if page.photometric == PHOTOMETRIC.PALETTE:
