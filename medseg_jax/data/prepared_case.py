@@ -1,7 +1,6 @@
 """What a case becomes when it is prepared: the model's arrays, its packed truth, and a summary."""
 
 import dataclasses
-import io
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -74,13 +73,13 @@ def _packed(mask: Bool[np.ndarray, "h w"] | None) -> bytes:
 
 
 def encode_summaries(summaries: Sequence[Summary]) -> bytes:
-    content, flags = io.BytesIO(), [(*each[:2], each.miniature is not None) for each in summaries]
-    miniatures = [each.miniature for each in summaries if each.miniature is not None]
-    np.savez(content, flags=flags, miniatures=np.array(miniatures, np.uint8).reshape(-1, SIDE, SIDE))
-    return content.getvalue()
+    """Three flags for each, and then the miniatures. An archive would take two more copies of those."""
+    flags = np.array([(*each[:2], each.miniature is not None) for each in summaries], bool)
+    miniatures = (each.miniature for each in summaries if each.miniature is not None)
+    return b"".join([flags.tobytes(), *(np.ascontiguousarray(each, np.uint8).data for each in miniatures)])
 
 
-def decode_summaries(content: bytes) -> list[Summary]:
-    with np.load(io.BytesIO(content)) as arrays:
-        flags, miniatures = arrays["flags"].tolist(), iter(arrays["miniatures"])
+def decode_summaries(content: bytes, count: int) -> list[Summary]:
+    flags = np.frombuffer(content, bool, 3 * count).reshape(count, 3).tolist()
+    miniatures = iter(np.frombuffer(content, np.uint8, offset=3 * count).reshape(-1, SIDE, SIDE))
     return [Summary(truth, blank, next(miniatures) if has_one else None) for truth, blank, has_one in flags]

@@ -34,7 +34,7 @@ from medseg_jax.storage.code import code_fingerprint, source_fingerprint
 from medseg_jax.storage.files import is_local, write_atomically
 from medseg_jax.storage.hashes import fingerprint
 
-_SPLIT, _SUMMARIES = "cases", "summaries.npz"
+_SPLIT, _SUMMARIES = "cases", "summaries.bin"
 # Unpacking would be most of a read. Larger images go to slower models, and would fill the cache.
 _LARGEST_UNCOMPRESSED_BYTES = 2**20
 _LARGEST_KEPT_BYTES = 2**29
@@ -81,7 +81,7 @@ class Store:
                 cache.trim()
         builder.cases = ()  # TFDS never lets go of a builder.
         self._records, self._layout = builder.raw_records(_SPLIT, self), preprocessing.layout()
-        self.summaries = decode_summaries((entry / _SUMMARIES).read_bytes())
+        self.summaries = decode_summaries((entry / _SUMMARIES).read_bytes(), len(cases))
         is_small = _fit_in_memory(len(self._records), preprocessing)
         self._kept: dict[int, tuple[Arrays, PackedMask]] | None = {} if is_small else None
 
